@@ -1,0 +1,216 @@
+"""Settings. Flags override RERANKQ_* variables, which override the TOML file."""
+
+import tomllib
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
+
+from rerankq.decoding import Limits
+from rerankq.errors import ConfigError
+from rerankq.messages import Fraction
+
+DEFAULT_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class KafkaConfig(_Section):
+    bootstrap_servers: str = "localhost:9092"
+    group_id: str = "rerankq"
+    requests_topic: TopicName = "rerank.requests"
+    results_topic: TopicName = "rerank.results"
+    bulk_requests_topic: TopicName = "rerank.requests.bulk"
+    bulk_results_topic: TopicName = "rerank.results.bulk"
+    dlq_topic: TopicName = "rerank.dlq"
+    reply_topics: list[str] | None = None
+    partitions: PositiveInt = 24
+    session_timeout_ms: int = Field(default=10_000, ge=1000)
+
+    @model_validator(mode="after")
+    def _keep_results_from_looping(self) -> Self:
+        outputs = {self.results_topic, self.bulk_results_topic}
+        if len({self.requests_topic, self.bulk_requests_topic, self.dlq_topic} - outputs) < 3:
+            raise ValueError("the request topics and the dead-letter topic each need a name of their own")
+        return self
+
+    def topics(self, *, bulk: bool) -> tuple[str, str]:
+        """The requests topic and the results topic of one kind of traffic."""
+        if bulk:
+            return self.bulk_requests_topic, self.bulk_results_topic
+        return self.requests_topic, self.results_topic
+
+    def allows_reply_to(self, topic: str) -> bool:
+        if topic in (self.requests_topic, self.bulk_requests_topic, self.dlq_topic):
+            return False
+        default = [self.results_topic, f"{self.results_topic}.*"]
+        patterns = default if self.reply_topics is None else self.reply_topics
+        return any(fnmatchcase(topic, pattern) for pattern in patterns)
+
+
+class WorkerConfig(_Section):
+    max_in_flight: PositiveInt = 512
+    max_bulk_in_flight: PositiveInt = 64
+    max_in_flight_bytes: PositiveInt = 128 * 2**20
+    drain_ms: NonNegativeFloat = 2000
+    publish_margin_ms: NonNegativeFloat = 25
+    http_host: str = "127.0.0.1"
+    http_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+
+
+class CacheConfig(_Section):
+    enabled: bool = True
+    max_entries: PositiveInt = 200_000
+    ttl_seconds: PositiveFloat = 3600
+    redis_url: SecretStr | None = None
+    redis_timeout_ms: PositiveFloat = 50
+
+
+class ModelConfig(_Section):
+    model: str = DEFAULT_MODEL
+    revision: str | None = None
+    device: str = "auto"
+    precision: Precision = "auto"
+    profile: str | None = None
+    batch_tokens: PositiveInt | None = None
+    scripts: list[str] | None = None
+    self_check: bool = True
+
+
+class StageConfig(_Section):
+    use: str
+    name: str = ""
+    mode: Literal["pointwise"] = "pointwise"
+    depth: PositiveInt | None = None
+    hint: str | list[str] = []
+    max_query_tokens: PositiveInt = 256
+    max_document_tokens: PositiveInt = 512
+    max_chunks_per_doc: PositiveInt = 1
+    other_languages: str | None = None
+
+    @model_validator(mode="after")
+    def _name_after_model(self) -> Self:
+        self.name = self.name or self.use
+        return self
+
+    @property
+    def models(self) -> list[str]:
+        """The models that may serve this stage, in order of preference."""
+        return [self.use, self.other_languages] if self.other_languages else [self.use]
+
+
+class PipelineConfig(_Section):
+    stages: list[StageConfig] = Field(min_length=1)
+    deadline_ms: PositiveFloat | None = None
+    min_score: Fraction | None = None
+    min_score_ratio: Fraction | None = None
+
+    @model_validator(mode="after")
+    def _tell_stages_apart(self) -> Self:
+        if len({stage.name for stage in self.stages}) < len(self.stages):
+            raise ValueError("two stages have the same name; give one a 'name' of its own")
+        return self
+
+
+class Config(BaseSettings):
+    """All settings. Arguments are read like the file's contents, so RERANKQ_* variables override them."""
+
+    model_config = SettingsConfigDict(env_prefix="RERANKQ_", env_nested_delimiter="__", extra="forbid")
+
+    kafka: KafkaConfig = KafkaConfig()
+    worker: WorkerConfig = WorkerConfig()
+    limits: Limits = Limits()
+    cache: CacheConfig = CacheConfig()
+    models: dict[str, ModelConfig] = {}
+    pipelines: dict[str, PipelineConfig] = {}
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return env_settings, init_settings
+
+    @model_validator(mode="after")
+    def _complete_pipelines(self) -> Self:
+        self.models = self.models or {"default": ModelConfig()}
+        if not self.pipelines:
+            if len(self.models) > 1:
+                raise ValueError("with several models, [pipelines.default] must say which to use")
+            self.pipelines = {"default": PipelineConfig(stages=[StageConfig(use=next(iter(self.models)))])}
+        if unknown := [name for name in self.models_in_use if name not in self.models]:
+            raise ValueError(f"a stage uses the model {unknown[0]!r}, but the models are {list(self.models)}")
+        return self
+
+    @property
+    def models_in_use(self) -> list[str]:
+        stages = [stage for pipeline in self.pipelines.values() for stage in pipeline.stages]
+        return list(dict.fromkeys(name for stage in stages for name in stage.models))
+
+
+def load_config(
+    source: Config | Path | str | None = None,
+    *,
+    model: str | None = None,
+    bootstrap_servers: str | None = None,
+    http_port: int | None = None,
+) -> Config:
+    """Read a TOML file and the environment, or copy a `Config`, and apply the flags."""
+    config = source.model_copy(deep=True) if isinstance(source, Config) else _read(source)
+    if bootstrap_servers:
+        config.kafka.bootstrap_servers = bootstrap_servers
+    if http_port:
+        config.worker.http_port = http_port
+    if model:
+        _replace_default_model(config, model)
+    return config
+
+
+def _read(path: Path | str | None) -> Config:
+    try:
+        settings: dict[str, Any] = tomllib.loads(Path(path).read_text(encoding="utf-8-sig")) if path else {}
+        return Config(**settings)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            cause = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
+            parts = ".".join(map(str, problem["loc"])), cause.removeprefix("Value error, ")
+            problems.append(": ".join(filter(None, parts)))
+        # Not chained: pydantic's own message quotes values, and some are secrets.
+        raise ConfigError(f"invalid configuration: {'; '.join(problems)}") from None
+    except SettingsError as error:
+        raise ConfigError(f"invalid RERANKQ_* variable: {error}") from None
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from error
+
+
+def _replace_default_model(config: Config, model: str) -> None:
+    """Swap the model in the default pipeline's only stage, keeping what is not tied to a checkpoint."""
+    pipeline = config.pipelines.get("default")
+    if pipeline is None or len(pipeline.stages) > 1:
+        raise ConfigError("--model needs a default pipeline of one stage; name the model in the file instead")
+    name = pipeline.stages[0].use
+    if (old := config.models[name]).model != model:
+        tied = {"revision": None, "profile": None, "scripts": None} if "model" in old.model_fields_set else {}
+        config.models[name] = old.model_copy(update={"model": model, **tied})

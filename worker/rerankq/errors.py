@@ -1,0 +1,21 @@
+"""Failures that a user can act on. Each message names its cause, and the commands print it as one line."""
+
+
+class RerankqError(Exception):
+    """The base of every error that rerankq raises on purpose."""
+
+
+class ConfigError(RerankqError):
+    """The configuration is unreadable or contradicts itself."""
+
+
+class ModelError(RerankqError):
+    """A model cannot be loaded, or failed its start-up checks."""
+
+
+class BrokerError(RerankqError):
+    """Kafka cannot be started or reached, or refused an operation."""
+
+
+class RerankTimeoutError(RerankqError, TimeoutError):
+    """No result came in time. The request stays in Kafka, and a worker may still answer it."""
