@@ -1,0 +1,1 @@
+"""Consuming requests, publishing results and committing offsets. No torch."""
