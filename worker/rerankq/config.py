@@ -23,9 +23,10 @@ from rerankq.errors import ConfigError
 from rerankq.messages import Fraction
 
 DEFAULT_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
+TOPIC_NAME = "[A-Za-z0-9._-]{1,249}"
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
+TopicName = Annotated[str, Field(pattern=f"^{TOPIC_NAME}$")]
 
 
 class _Section(BaseModel):

@@ -110,7 +110,7 @@ class Request(BaseModel):
         fields: dict[str, Any] = {}
         spelt_as: dict[str, str] = {}
         for spelling, value in sent.items():
-            name = SPELLINGS.get(spelling, spelling)
+            name = SPELLINGS.get(spelling) or spelling
             if value is None and name in cls.model_fields:
                 continue
             if name in fields and fields[name] != value:
@@ -269,14 +269,14 @@ class Result(_Reply):
         return cls.answering(request, "error", error=Failure(code=code, message=message))
 
     @classmethod
-    def timed_out(cls, request: Request, waited_s: float) -> Self:
+    def unranked(cls, request: Request, reason: Reason, waited_s: float) -> Self:
         """The first-stage order, for a caller who can wait no longer."""
         documents = request.documents
         order = sorted(range(len(documents)), key=lambda index: not document_text(documents[index]))
         return cls.answering(
             request,
             "fallback",
-            reason="timeout",
+            reason=reason,
             results=[Ranked.of(request, index, {}, None, False) for index in order[: request.top_n or None]],
             no_evidence=None if documents else True,
             latency_ms=Latency.of(waited_s, 0),

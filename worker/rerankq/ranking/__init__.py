@@ -1,0 +1,1 @@
+"""Ranking methods and their composition: async functions of a model protocol. No torch, no Kafka."""

@@ -1,0 +1,65 @@
+"""A pipeline: stages in sequence, each reordering the head of what the last one left."""
+
+import time
+from dataclasses import dataclass, replace
+
+from rerankq.config import PipelineConfig
+from rerankq.messages import Latency, Ranked, Request, Result
+from rerankq.ranking.floor import Floor
+from rerankq.ranking.pointwise import PointwiseStage, StageOutcome
+from rerankq.ranking.pool import Candidate, candidates_of
+from rerankq.ranking.protocol import Urgency
+
+# Time kept for later stages, over what they would need on an idle device.
+RESERVE_FACTOR = 2
+
+
+@dataclass(frozen=True)
+class Cascade:
+    config: PipelineConfig
+    stages: list[PointwiseStage]
+
+    async def rank(self, request: Request, urgency: Urgency) -> Result:
+        started = time.monotonic()
+        order, blank = candidates_of(request.documents)
+        outcomes: list[StageOutcome] = []
+        for number, stage in enumerate(self.stages, start=1):
+            outcome = await stage.run(request, order, _leaving_time_for(self.stages[number:], order, urgency))
+            outcomes.append(outcome)
+            order = outcome.order
+
+        judge = outcomes[-1]
+        kept, no_evidence = self._floor(request).apply(order + blank, judge.report.name, not judge.shortfall)
+        scored_by = next(
+            (outcome.report.name for outcome in reversed(outcomes) if outcome.report.scored), None
+        )
+        reason = next((outcome.shortfall for outcome in outcomes if outcome.shortfall), None)
+        return Result.answering(
+            request,
+            "ok" if reason is None else "partial" if scored_by else "fallback",
+            reason=reason,
+            scored_by=scored_by,
+            results=[
+                Ranked.of(request, candidate.index, candidate.scores, scored_by, candidate.truncated)
+                for candidate in kept[: request.top_n or None]
+            ],
+            no_evidence=no_evidence if request.documents else True,
+            stages=[outcome.report for outcome in outcomes],
+            warnings=sorted({warning for outcome in outcomes for warning in outcome.warnings}),
+            latency_ms=Latency.of(started - urgency.sent_at, time.monotonic() - started),
+        )
+
+    def _floor(self, request: Request) -> Floor:
+        return Floor(
+            self.config.min_score if request.min_score is None else request.min_score,
+            self.config.min_score_ratio if request.min_score_ratio is None else request.min_score_ratio,
+        )
+
+
+def _leaving_time_for(later: list[PointwiseStage], order: list[Candidate], urgency: Urgency) -> Urgency:
+    """Bring a stage's deadline forward by what the later stages need, up to an equal share each."""
+    if urgency.deadline is None or not later:
+        return urgency
+    share = max(urgency.deadline - time.monotonic(), 0) / (len(later) + 1)
+    reserve = sum(min(share, RESERVE_FACTOR * stage.expected_seconds(order)) for stage in later)
+    return replace(urgency, deadline=urgency.deadline - reserve)
