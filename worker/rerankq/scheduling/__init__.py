@@ -1,0 +1,1 @@
+"""Shares a device among requests, and spares it work. No tensors, no Kafka."""

@@ -1,0 +1,57 @@
+"""Fills one batch from the jobs waiting in a lane."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rerankq.scheduling.depth import Backlog
+from rerankq.scheduling.jobs import Job, Pair, Runner
+
+# A batch may take this much longer than predicted and still end before its deadlines.
+SAFETY_FACTOR = 1.15
+
+
+@dataclass
+class Batch:
+    runner: Runner
+    pairs: list[Pair] = field(default_factory=list)
+    tokens: int = 0
+    deadline: float = math.inf
+
+    @property
+    def seconds(self) -> float:
+        return self.runner.speed.seconds(self.tokens) if self.pairs else 0
+
+    def take_from(self, job: Job, fair_tokens: float, now: float) -> bool:
+        """Take the job's next pairs, and cut it where it may have no more. Return whether room is left."""
+        head_tokens = job.head_tokens
+        while pair := job.next_pair():
+            tokens = self.tokens + head_tokens + pair.tokens
+            ends_at = now + SAFETY_FACTOR * self.runner.speed.seconds(tokens)
+            if self.pairs and (tokens > self.runner.batch_tokens or ends_at > self.deadline):
+                return False
+            # Without a fresh measurement, one slow spell could shut every later pair out for good.
+            is_probe = not self.pairs and self.runner.speed.is_stale and now < job.deadline
+            has_had_its_share = job.tokens_served > 0 and job.tokens_served + pair.tokens / 2 > fair_tokens
+            if has_had_its_share or (ends_at > job.deadline and not is_probe):
+                job.cut()
+                break
+            pair.taken_by = job
+            self.pairs.append(pair)
+            self.tokens, self.deadline, head_tokens = tokens, min(self.deadline, job.deadline), 0
+        return True
+
+
+def fill_batch(jobs: Sequence[Job], now: float, device_share: float) -> Batch:
+    """A batch for the first job's model. It is empty if all of that model's jobs had to be cut."""
+    batch = Batch(jobs[0].runner)
+    backlog = Backlog(jobs, now, device_share) if jobs[0].deadline < math.inf else None
+    for position, job in enumerate(jobs):
+        if job.runner is batch.runner:
+            fair_tokens = backlog.fair_tokens(position, batch.seconds) if backlog else math.inf
+            if not batch.take_from(job, fair_tokens, now):
+                break
+        elif backlog:
+            # Filling up with later jobs must not make another model's job late.
+            batch.deadline = min(batch.deadline, job.deadline - job.runner.speed.seconds(job.tokens))
+    return batch

@@ -1,0 +1,126 @@
+"""The scheduler's units of work: prompts for one model, from one request."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+from rerankq.ranking.protocol import Urgency
+from rerankq.scheduling.speed import Speed
+
+TOKEN_BYTES = 4
+
+
+class Prompt(NamedTuple):
+    """A model's input as 32-bit token ids in bytes, which are compact, hashable and quick to join."""
+
+    head: bytes
+    """The part up to the passage, which is the same for all of a query's prompts."""
+    tail: bytes
+
+    @property
+    def head_tokens(self) -> int:
+        return len(self.head) // TOKEN_BYTES
+
+    @property
+    def tail_tokens(self) -> int:
+        return len(self.tail) // TOKEN_BYTES
+
+
+class Engine(Protocol):
+    """A model on a device."""
+
+    @property
+    def shares_heads(self) -> bool:
+        """Whether neighbouring prompts with the same head pay for it once."""
+
+    def run(self, prompts: Sequence[Prompt]) -> list[float]:
+        """One forward pass, giving a logit for each prompt. Blocks."""
+
+
+@dataclass(eq=False)
+class Runner:
+    """An engine, and what the scheduler knows of it."""
+
+    engine: Engine
+    batch_tokens: int
+    speed: Speed = field(default_factory=Speed)
+    pairs: dict[Prompt, "Pair"] = field(default_factory=dict)
+    """The pairs that open jobs offer to share."""
+
+
+class Traffic(IntEnum):
+    """Kinds of request, the most pressing first."""
+
+    LIVE = 0
+    HUGE = 1
+    BULK = 2
+
+
+@dataclass(slots=True, eq=False)
+class Pair:
+    """One prompt to score, for every job that wants it."""
+
+    prompt: Prompt
+    tokens: int
+    jobs: list["Job"] = field(default_factory=list)
+    taken_by: "Job | None" = None
+    logit: float | None = None
+
+
+class Job:
+    """Pairs that are served in order. `finished` is set once no more of them will be scored."""
+
+    def __init__(
+        self, runner: Runner, prompts: Sequence[Prompt], urgency: Urgency, traffic: Traffic, *, share: bool
+    ) -> None:
+        self.runner = runner
+        self.deadline = math.inf if urgency.deadline is None else urgency.deadline
+        self.lane = traffic, urgency.deadline is None
+        self.rank = self.deadline, urgency.sent_at
+        self.finished = asyncio.Event()
+        self.pairs = [self._pair_for(prompt, runner.pairs if share else {}) for prompt in prompts]
+        self.head_tokens = prompts[0].head_tokens if prompts and runner.engine.shares_heads else 0
+        self.tokens = sum(pair.tokens for pair in self.pairs)
+        self.tokens_served = 0
+        self._served = 0
+        self._end = len(self.pairs)
+        self._settled = 0
+        self.settle()
+
+    def next_pair(self) -> Pair | None:
+        """The first pair that no batch has taken, for this job or another."""
+        while self._served < self._end:
+            pair = self.pairs[self._served]
+            if pair.taken_by is None:
+                return pair
+            self._served += 1
+            self.tokens_served += pair.tokens
+        return None
+
+    def cut(self) -> None:
+        """Give up the pairs that are not yet under way."""
+        self._end = self._served
+        self.settle()
+
+    def settle(self) -> None:
+        while self._settled < self._end and self.pairs[self._settled].logit is not None:
+            self._settled += 1
+        if self._settled >= self._end:
+            self.finished.set()
+
+    def close(self) -> None:
+        self.cut()
+        for pair in self.pairs:
+            pair.jobs.remove(self)
+            if not pair.jobs and self.runner.pairs.get(pair.prompt) is pair:
+                del self.runner.pairs[pair.prompt]
+
+    def _pair_for(self, prompt: Prompt, known: dict[Prompt, Pair]) -> Pair:
+        if (pair := known.get(prompt)) is None:
+            tokens = prompt.tail_tokens + (0 if self.runner.engine.shares_heads else prompt.head_tokens)
+            pair = known[prompt] = Pair(prompt, tokens)
+        pair.jobs.append(self)
+        return pair

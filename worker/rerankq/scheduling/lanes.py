@@ -1,0 +1,48 @@
+"""Waiting jobs by kind of traffic. The most pressing lane is served, but none starves."""
+
+from bisect import insort
+from dataclasses import dataclass, field
+
+from rerankq.scheduling.jobs import Job, Traffic
+
+GUARANTEED_SHARE = 0.1
+
+
+@dataclass
+class Lane:
+    jobs: list[Job] = field(default_factory=list)
+    """By deadline, then age."""
+    owed_s: float = 0
+
+    def is_owed_a_batch(self) -> bool:
+        job = self.jobs[0]
+        return self.owed_s >= job.runner.speed.seconds(job.runner.batch_tokens)
+
+
+class Lanes:
+    def __init__(self) -> None:
+        # Within a kind of traffic, jobs with a deadline come before those without.
+        self._lanes = {(traffic, patient): Lane() for traffic in Traffic for patient in (False, True)}
+
+    def add(self, job: Job) -> None:
+        insort(self._lanes[job.lane].jobs, job, key=lambda job: job.rank)
+
+    def choose(self) -> tuple[Lane, float] | None:
+        """The lane to serve now, and the share of the device that its jobs can count on."""
+        for lane in self._lanes.values():
+            lane.jobs = [job for job in lane.jobs if job.next_pair()]
+        if not (waiting := self._waiting()):
+            return None
+        for lane in waiting[1:]:
+            if lane.is_owed_a_batch():
+                return lane, 1
+        return waiting[0], 1 - GUARANTEED_SHARE * len(waiting[1:])
+
+    def charge(self, served: Lane, seconds: float) -> None:
+        """Credit each lane that had to wait with its share of a batch's time."""
+        for lane in self._waiting():
+            lane.owed_s += GUARANTEED_SHARE * seconds
+        served.owed_s = max(served.owed_s - seconds, 0)
+
+    def _waiting(self) -> list[Lane]:
+        return [lane for lane in self._lanes.values() if lane.jobs]
