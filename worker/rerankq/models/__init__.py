@@ -1,0 +1,1 @@
+"""Prompts, packing, attention and the back ends that run models. No Kafka."""

@@ -1,0 +1,102 @@
+"""Tokenizes users' text: only as much as can be used, and never into a control token."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenizers import Tokenizer
+
+# The first try at cutting a long text. Texts with longer tokens are tried again with more.
+CHARACTERS_PER_TOKEN = 6
+# Tokens this close to a cut may differ from those of the whole text, so they are not used.
+UNSTABLE_TOKENS = 32
+# Ends any word before it, so that what follows is tokenized as in the middle of a text.
+ANCHOR = "a"
+
+_MARKUP = re.compile(r"<.+>|\[.+\]")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A place for text, with the template's characters on each side that could merge with it."""
+
+    name: str
+    lead: str = ""
+    trail: str = ""
+    anchored: bool = False
+    """Whether other text comes before `lead`."""
+    lead_tokens: int = 0
+    trail_ids: tuple[int, ...] = ()
+
+    @property
+    def own_tokens(self) -> int:
+        return self.lead_tokens + len(self.trail_ids)
+
+
+def control_tokens(tokenizer: Tokenizer) -> dict[int, str]:
+    """Special tokens, and added ones such as </think> that are not marked special but steer a model."""
+    return {
+        token_id: token.content
+        for token_id, token in tokenizer.get_added_tokens_decoder().items()
+        if token.special or _MARKUP.fullmatch(token.content)
+    }
+
+
+class PlainText:
+    """Safe to call from several threads: its own copy of the tokenizer is never changed."""
+
+    def __init__(self, stock: Tokenizer, unknown_id: int | None) -> None:
+        self._tokenizer = Tokenizer.from_str(stock.to_str())
+        self._tokenizer.encode_special_tokens = True
+        self._anchor_tokens = len(self._encode([ANCHOR])[0])
+        # Some vocabularies hold their control tokens as ordinary pieces too, so the ids are checked.
+        controls = {id_: token for id_, token in control_tokens(stock).items() if id_ != unknown_id}
+        self._control_ids = frozenset(controls)
+        self._control_tokens = controls
+
+    def slot(self, name: str, lead: str, trail: str, anchored: bool) -> Slot:
+        bare = Slot(name, lead, anchored=anchored)
+        lead_tokens = len(self._encode_in(bare, [""])[0]) if lead.strip(" ") else 0
+        # A space before the text joins its first word.
+        lead_tokens -= bool(lead_tokens) and lead.endswith(" ")
+        trail_ids = self._encode_in(Slot(name, anchored=True), [trail])[0]
+        return Slot(name, lead, trail, anchored, lead_tokens, tuple(trail_ids))
+
+    def fill(self, slot: Slot, texts: Sequence[str], max_tokens: int) -> list[list[int]]:
+        """The ids of each text between the slot's lead and trail.
+
+        A text of more than `max_tokens` is tokenized to some point past that, not always to its end.
+        """
+        enough = max_tokens + slot.own_tokens + UNSTABLE_TOKENS
+        characters = enough * CHARACTERS_PER_TOKEN
+        filled: list[list[int]] = [[] for _ in texts]
+        pending = list(range(len(texts)))
+        while pending:
+            encoded = self._encode_in(slot, [texts[index][:characters] for index in pending])
+            for index, ids in zip(pending, encoded, strict=True):
+                filled[index] = ids
+            pending = [i for i in pending if len(filled[i]) < enough and len(texts[i]) > characters]
+            characters *= 4
+        return filled
+
+    def _encode_in(self, slot: Slot, texts: list[str]) -> list[list[int]]:
+        anchor, skip = (ANCHOR, self._anchor_tokens) if slot.anchored else ("", 0)
+        encoded = self._encode([f"{anchor}{slot.lead}{text}{slot.trail}" for text in texts])
+        return [
+            ids[skip:] if self._control_ids.isdisjoint(ids) else self._spelt(ids[skip:]) for ids in encoded
+        ]
+
+    def _spelt(self, ids: list[int]) -> list[int]:
+        """Replace each control token with the tokens of its characters."""
+        spellings = {
+            id_: [piece for ids in self._encode(list(self._control_tokens[id_])) for piece in ids]
+            for id_ in self._control_ids.intersection(ids)
+        }
+        return [
+            piece for id_ in ids for piece in spellings.get(id_, (id_,)) if piece not in self._control_ids
+        ]
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        return [
+            encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        ]
