@@ -7,7 +7,13 @@ from typing import Any, TypeVar
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.errors import KafkaError, TopicAlreadyExistsError, for_code
+from aiokafka.errors import (
+    KafkaError,
+    MessageSizeTooLargeError,
+    RecordListTooLargeError,
+    TopicAlreadyExistsError,
+    for_code,
+)
 
 from rerankq.config import Config
 from rerankq.errors import BrokerError
@@ -19,6 +25,8 @@ MAX_RETRY_DELAY_S = 5
 
 # Room above the request limit for headers, and so that a request just past it gets an answer.
 RECORD_HEADROOM_BYTES = 2**20
+
+TOO_LARGE = (MessageSizeTooLargeError, RecordListTooLargeError)
 
 T = TypeVar("T")
 

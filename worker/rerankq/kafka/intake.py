@@ -1,0 +1,134 @@
+"""Consumes one requests topic as a member of the workers' group."""
+
+import asyncio
+from collections.abc import Collection
+from functools import partial
+from heapq import merge
+
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.errors import KafkaError
+
+from rerankq.config import Config
+from rerankq.kafka import cluster
+from rerankq.kafka.budget import Budget
+from rerankq.kafka.ledger import Checkpoint
+from rerankq.kafka.responder import Responder
+from rerankq.kafka.tenure import Tenure
+from rerankq.logs import log
+
+POLL_TIMEOUT_MS = 1000
+FETCH_RETRY_S = 1
+
+CONSUMER_OPTIONS = {
+    # A full worker simply does not poll, which must not cost it its place in the group.
+    "max_poll_interval_ms": 2**31 - 1,
+    # Longer than a hand-over can take, and shorter than a request's time-out.
+    "rebalance_timeout_ms": 30_000,
+    "request_timeout_ms": 40_000,
+    # A partition that has just been emptied is not fetched again until the fetch under way returns.
+    "fetch_max_wait_ms": 100,
+    "fetch_max_bytes": 16 * 2**20,
+}
+
+
+class Intake(ConsumerRebalanceListener):  # type: ignore[misc]
+    def __init__(self, config: Config, admin: AIOKafkaAdminClient, responder: Responder) -> None:
+        worker = config.worker
+        max_records = worker.max_bulk_in_flight if responder.bulk else worker.max_in_flight
+        self.budget = Budget(max_records, worker.max_in_flight_bytes)
+        self.topic = config.kafka.topics(bulk=responder.bulk)[0]
+        self.joined = asyncio.Event()
+        self._config = config
+        self._admin = admin
+        self._responder = responder
+        self._consumer: AIOKafkaConsumer
+        self._tasks = asyncio.TaskGroup()
+        self._tenure: Tenure | None = None
+        self._resuming: asyncio.Task[None] | None = None
+        self._is_leaving = False
+
+    async def run(self, stop: asyncio.Event) -> None:
+        """Answer records until `stop` is set, then hand over and leave the group."""
+        kafka = self._config.kafka
+        connection = cluster.consumer(
+            self._config,
+            group_id=kafka.group_id,
+            session_timeout_ms=kafka.session_timeout_ms,
+            # Members hear of a rebalance through their heartbeats, and all wait for the last to hear.
+            heartbeat_interval_ms=min(500, kafka.session_timeout_ms // 3),
+            **CONSUMER_OPTIONS,
+        )
+        async with connection as self._consumer, self._tasks:
+            self._consumer.subscribe([self.topic], listener=self)
+            polling = self._tasks.create_task(self._poll())
+            try:
+                await stop.wait()
+            finally:
+                self._is_leaving = True
+            # Cancelling a poll can drop fetched records. They are in no ledger, so they are not committed.
+            polling.cancel()
+            if self._tenure:
+                await self._tenure.drain(self._config.worker.drain_ms / 1000)
+            await self._hand_over()
+
+    def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
+        if not self._is_leaving:
+            self._tenure = Tenure(self._consumer, self._responder, self._tasks)
+            self._resuming = self._tasks.create_task(self._resume(self._tenure, assigned))
+
+    async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
+        await self._hand_over()
+
+    async def _hand_over(self) -> None:
+        if self._tenure and self._resuming:
+            self._resuming.cancel()
+            await self._tenure.hand_over()
+
+    async def _resume(self, tenure: Tenure, partitions: Collection[TopicPartition]) -> None:
+        # Through the admin client, since the consumer does not show a commit's metadata.
+        read = partial(self._admin.list_consumer_group_offsets, self._config.kafka.group_id, None, partitions)
+        found = await cluster.persistently("read committed offsets", read) if partitions else {}
+        committed = {
+            tp: Checkpoint(at.offset, at.metadata or "") for tp, at in found.items() if at.offset >= 0
+        }
+        tenure.resume(partitions, committed)
+        log.info("partitions assigned", topic=self.topic, count=len(partitions))
+        self.joined.set()
+
+    async def _poll(self) -> None:
+        while True:
+            records = await self._fetch(await self.budget.room())
+            tenure, resuming = self._tenure, self._resuming
+            if not (records and tenure and resuming):
+                continue
+            if not resuming.done():
+                await asyncio.wait([resuming])
+            for record in records:
+                await self.budget.room()
+                if not tenure.is_open:
+                    break
+                size = len(record.value or b"")
+                self.budget.take(size)
+                tenure.start(record, on_done=partial(self.budget.release, size))
+
+    async def _fetch(self, most: int) -> list[ConsumerRecord]:
+        """Oldest first, and each partition's records in their order."""
+        try:
+            fetched = await self._consumer.getmany(timeout_ms=POLL_TIMEOUT_MS, max_records=most)
+        except (KafkaError, ValueError) as error:
+            log.error("cannot fetch records; retrying", topic=self.topic, error=type(error).__name__)
+            await self._rewind()
+            await asyncio.sleep(FETCH_RETRY_S)
+            return []
+        return list(merge(*fetched.values(), key=lambda record: record.timestamp or 0))
+
+    async def _rewind(self) -> None:
+        """A failed poll skips the records that it had already taken, so go back to what was really seen."""
+        if self._resuming:
+            await asyncio.wait([self._resuming])
+        if self._tenure and self._tenure.is_open:
+            ledgers = self._tenure.ledgers
+            for partition, ledger in ledgers.items():
+                # An offset that has expired is out of range, and so moves on to the earliest one.
+                self._consumer.seek(partition, ledger.next_offset or 0)

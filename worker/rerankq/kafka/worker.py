@@ -1,0 +1,56 @@
+"""The worker: an intake for live traffic and one for bulk traffic, in front of one ranker."""
+
+import asyncio
+from collections.abc import Callable
+
+from rerankq.config import Config
+from rerankq.kafka import cluster
+from rerankq.kafka.intake import Intake
+from rerankq.kafka.publisher import Publisher
+from rerankq.kafka.responder import Ranker, Responder
+from rerankq.logs import log
+from rerankq.messages import Result
+
+
+class Worker:
+    def __init__(self, config: Config, on_result: Callable[[Result], None] = lambda _: None) -> None:
+        self.ready = asyncio.Event()
+        self._config = config
+        self._on_result = on_result
+        self._intakes: list[Intake] = []
+
+    @property
+    def in_flight(self) -> int:
+        return sum(intake.budget.records for intake in self._intakes)
+
+    async def create_topics(self) -> None:
+        """Call before `run`. Raises `BrokerError` if Kafka is out of reach."""
+        kafka = self._config.kafka
+        async with cluster.admin(self._config) as admin:
+            topics = [*kafka.topics(bulk=False), *kafka.topics(bulk=True), kafka.dlq_topic]
+            await cluster.ensure_topics(admin, self._config, topics)
+
+    async def run(self, ranker: Ranker, stop: asyncio.Event) -> None:
+        """Serve until `stop` is set, then hand the partitions over."""
+        config = self._config
+        async with cluster.admin(config) as admin, cluster.producer(config) as producer:
+            publisher = Publisher(producer, admin, config.kafka)
+            # Each has a consumer of its own, so that a bulk backlog never delays a live fetch.
+            responders = [
+                Responder(config, ranker, publisher, bulk, self._on_result) for bulk in (False, True)
+            ]
+            self._intakes = [Intake(config, admin, responder) for responder in responders]
+            async with asyncio.TaskGroup() as tasks:
+                for intake in self._intakes:
+                    tasks.create_task(intake.run(stop))
+                announcing = tasks.create_task(self._announce_when_joined())
+                await stop.wait()
+                announcing.cancel()
+                self.ready.clear()
+        log.info("worker stopped")
+
+    async def _announce_when_joined(self) -> None:
+        for intake in self._intakes:
+            await intake.joined.wait()
+        log.info("worker ready", topics=[intake.topic for intake in self._intakes])
+        self.ready.set()
