@@ -1,0 +1,3 @@
+from rerankq.cli.app import main
+
+main()

@@ -1,0 +1,117 @@
+"""The commands. Each imports its machinery only when it runs, so that `--help` is instant."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rerankq.errors import RerankqError
+
+app = typer.Typer(
+    help="Rerank search results from Kafka.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+File = Annotated[
+    str, typer.Argument(help="JSON Lines (plain or .gz), a JSON object or array, or - for stdin.")
+]
+ConfigFile = Annotated[Path | None, typer.Option("--config", envvar="RERANKQ_CONFIG", help="A TOML file.")]
+Model = Annotated[
+    str | None, typer.Option(envvar="RERANKQ_MODEL", help="A hub name or a folder, for the default pipeline.")
+]
+Servers = Annotated[
+    str | None, typer.Option(envvar="RERANKQ_BOOTSTRAP_SERVERS", help="Kafka's address; else localhost:9092.")
+]
+
+
+@app.command()
+def demo(config: ConfigFile = None, model: Model = None) -> None:
+    """Start a local Kafka and a worker, rank a small sample, and clean up."""
+    from rerankq.cli.demo import run_demo
+    from rerankq.cli.process import run
+    from rerankq.config import load_config
+
+    run(run_demo(load_config(config, model=model)))
+
+
+@app.command()
+def broker(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 9092,
+    folder: Annotated[
+        Path | None, typer.Option("--dir", help="Where topics are kept; else in your user data folder.")
+    ] = None,
+) -> None:
+    """Run a single-node Apache Kafka on loopback, until interrupted."""
+    from rerankq.cli.process import run_service
+    from rerankq.cli.services import run_broker
+
+    run_service(lambda stop: run_broker(port, folder, stop))
+
+
+@app.command()
+def serve(
+    config: ConfigFile = None,
+    model: Model = None,
+    bootstrap_servers: Servers = None,
+    http_port: Annotated[
+        int | None,
+        typer.Option(
+            envvar="RERANKQ_HTTP_PORT", min=1, max=65535, help="Serve /healthz, /readyz and /metrics."
+        ),
+    ] = None,
+) -> None:
+    """Run a worker: rank the requests in Kafka, until interrupted."""
+    from rerankq.cli.process import run_service
+    from rerankq.cli.services import run_worker
+    from rerankq.config import load_config
+
+    settings = load_config(config, model=model, bootstrap_servers=bootstrap_servers, http_port=http_port)
+    run_service(lambda stop: run_worker(settings, stop))
+
+
+@app.command()
+def send(
+    file: File,
+    config: ConfigFile = None,
+    bootstrap_servers: Servers = None,
+    bulk: Annotated[bool, typer.Option("--bulk", help="Use the bulk topics.")] = False,
+    timeout: Annotated[
+        float, typer.Option(min=0, help="Give up after this many seconds with no result.")
+    ] = 120,
+) -> None:
+    """Send requests through Kafka and print their results, in input order."""
+    from rerankq.cli.batch import send_file
+    from rerankq.cli.process import run
+    from rerankq.config import load_config
+
+    all_ok = run(send_file(file, load_config(config, bootstrap_servers=bootstrap_servers), bulk, timeout))
+    raise typer.Exit(0 if all_ok else 1)
+
+
+@app.command()
+def rank(file: File, config: ConfigFile = None, model: Model = None) -> None:
+    """Rank requests in this process, with no broker, and print their results in input order."""
+    from rerankq.cli.batch import rank_file
+    from rerankq.cli.process import run
+    from rerankq.config import load_config
+
+    all_ok = run(rank_file(file, load_config(config, model=model)))
+    raise typer.Exit(0 if all_ok else 1)
+
+
+def main() -> None:
+    try:
+        try:
+            app()
+        except* RerankqError as errors:
+            raise _first(errors) from None
+    except RerankqError as error:
+        print(f"rerankq: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -1,0 +1,91 @@
+"""Reads requests from JSON Lines (plain or .gz), a JSON object or array, or standard input."""
+
+import contextlib
+import gzip
+import re
+import sys
+import zlib
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO
+
+from rerankq.decoding import Limits, decode
+from rerankq.errors import RerankqError
+from rerankq.messages import Request, Result
+
+Line = tuple[int, bytes]
+
+_STRING_OR_MARK = re.compile(rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?|[][{},]|[^][{},"\s]+')
+_OPENS_ARRAY = re.compile(rb"\s*\[\s*(\{|$|\]\s*$)")
+_ENDS_MID_VALUE = re.compile(rb"[{\[,:]\s*$")
+
+
+def open_requests(file: str) -> IO[bytes] | gzip.GzipFile:
+    if file == "-":
+        # Unbuffered by Python's own stdin, whose lock a blocked reader would hold at exit.
+        return open(sys.stdin.fileno(), "rb", closefd=False)
+    try:
+        return gzip.open(file) if file.lower().endswith(".gz") else Path(file).open("rb")
+    except OSError as error:
+        raise RerankqError(f"cannot read {file}: {error.strerror}") from error
+
+
+def read_requests(stream: IO[bytes] | gzip.GzipFile, limits: Limits) -> Iterator[Request | Result]:
+    """Yield each request as soon as it is read, or the error result that stands in for it. Blocks."""
+    try:
+        with contextlib.closing(stream):
+            for number, raw in _records(stream):
+                decoded = decode(raw, number, limits)
+                if isinstance(decoded, Result) and decoded.error:
+                    decoded.error.message = f"line {number}: {decoded.error.message}"
+                yield decoded
+    except (OSError, EOFError, zlib.error) as error:
+        raise RerankqError(f"cannot read the requests: {error}") from error
+
+
+def _records(stream: Iterable[bytes]) -> Iterator[Line]:
+    numbered = ((number, line.removeprefix(BOM_UTF8)) for number, line in enumerate(stream, start=1))
+    lines = ((number, line) for number, line in numbered if line.strip())
+    if not (head := list(islice(lines, 1))):
+        return
+    first = head[0][1]
+    if first.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+        raise RerankqError("the requests are in UTF-16; save them as UTF-8")
+    is_array = bool(_OPENS_ARRAY.match(first))
+    if not is_array and _ENDS_MID_VALUE.search(first):
+        # Either a value that goes on, or a broken line followed by a request of its own.
+        head += islice(lines, 1)
+    if is_array or (len(head) > 1 and not head[1][1].startswith(b"{")):
+        yield from _spread_values(chain(head, lines), in_array=is_array)
+    else:
+        yield from chain(head, lines)
+
+
+def _spread_values(lines: Iterable[Line], *, in_array: bool) -> Iterator[Line]:
+    """Find where each request of a pretty-printed file or an array starts and ends.
+
+    Only brackets are counted, so that each request is parsed on its own and a bad one spoils no other.
+    """
+    depth = -1 if in_array else 0
+    parts: list[bytes] = []
+    starts_on = 0
+    for number, line in lines:
+        start = 0
+        for token in _STRING_OR_MARK.finditer(line):
+            mark, was_outside = token[0], depth <= 0
+            depth += (mark in (b"{", b"[")) - (mark in (b"}", b"]"))
+            if was_outside and (mark in (b",", b"]") or (mark == b"[" and depth <= 0)):
+                continue
+            if was_outside:
+                starts_on, start = number, token.start()
+            if depth <= 0:
+                yield starts_on, b"".join([*parts, line[start : token.end()]])
+                depth, parts = 0, []
+        if depth > 0:
+            parts.append(line[start:])
+    if parts:
+        yield starts_on, b"".join(parts)
+    elif in_array and depth == 0:
+        raise RerankqError("the array of requests has no closing bracket: is the file cut short?")
