@@ -9,6 +9,17 @@ REPLY_PARTITION = "kafka_replyPartition"
 REPLY_TOPICS = ("kafka_replyTopic", "reply_to")
 ECHOED = frozenset({CORRELATION_ID, "kafka_correlationId", "traceparent", "tracestate"})
 
+ERROR_CODE = "rerankq.error.code"
+ERROR_MESSAGE = "rerankq.error.message"
+SOURCE = "rerankq.source"
+OMITTED = "rerankq.omitted"
+DEAD_LETTER = {
+    ERROR_CODE: "The result's error code.",
+    ERROR_MESSAGE: "The result's error message.",
+    SOURCE: "The record's topic:partition:offset.",
+    OMITTED: "Present where the record was too large to copy.",
+}
+
 PARTITION_BYTES = 4
 
 Headers = Sequence[tuple[str, bytes | None]]

@@ -12,7 +12,7 @@ from cachetools import TTLCache
 
 from rerankq.config import TOPIC_NAME, KafkaConfig
 from rerankq.kafka.cluster import TOO_LARGE, persistently
-from rerankq.kafka.headers import Headers, ReplyAddress
+from rerankq.kafka.headers import ERROR_CODE, ERROR_MESSAGE, OMITTED, SOURCE, Headers, ReplyAddress
 from rerankq.messages import Failure, Result
 
 # How long a broker gets to create a reply topic, if that is its policy, and how long a refusal is kept.
@@ -72,16 +72,16 @@ class Publisher:
     async def dead_letter(self, record: ConsumerRecord, failure: Failure) -> None:
         """Copy the record byte for byte or, where that is too large, leave a pointer to it."""
         cause = [
-            ("rerankq.error.code", failure.code.encode()),
-            ("rerankq.error.message", failure.message.encode()),
-            ("rerankq.source", source_of(record).encode()),
+            (ERROR_CODE, failure.code.encode()),
+            (ERROR_MESSAGE, failure.message.encode()),
+            (SOURCE, source_of(record).encode()),
         ]
         topic = self._config.dlq_topic
         # aiokafka cannot send a record with neither key nor value.
         value = b"" if record.value is None and record.key is None else record.value
         copy = partial(self._send, topic, value, record.key, [*record.headers, *cause])
         if not await persistently(f"write to {topic}", copy):
-            pointer = partial(self._send, topic, b"", None, [*cause, ("rerankq.omitted", b"true")])
+            pointer = partial(self._send, topic, b"", None, [*cause, (OMITTED, b"true")])
             await persistently(f"write to {topic}", pointer)
 
     async def _exists(self, topic: str) -> bool:
