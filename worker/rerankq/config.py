@@ -191,6 +191,9 @@ def load_config(
 def _read(path: Path | str | None) -> Config:
     try:
         settings: dict[str, Any] = tomllib.loads(Path(path).read_text(encoding="utf-8-sig")) if path else {}
+        # Checked here, since pydantic-settings would take a key such as _env_file as an order to itself.
+        if unknown := sorted(settings.keys() - Config.model_fields.keys()):
+            raise ConfigError(f"invalid configuration: {unknown[0]}: unknown key")
         return Config(**settings)
     except ValidationError as error:
         problems = []

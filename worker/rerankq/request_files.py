@@ -34,10 +34,13 @@ def open_requests(file: str) -> IO[bytes] | gzip.GzipFile:
 
 def read_requests(stream: IO[bytes] | gzip.GzipFile, limits: Limits) -> Iterator[Request | Result]:
     """Yield each request as soon as it is read, or the error result that stands in for it. Blocks."""
+    default_id = 0
     try:
         with contextlib.closing(stream):
             for number, raw in _records(stream):
-                decoded = decode(raw, number, limits)
+                # The line number, counted on where several requests share a line.
+                default_id = max(number, default_id + 1)
+                decoded = decode(raw, default_id, limits)
                 if isinstance(decoded, Result) and decoded.error:
                     decoded.error.message = f"line {number}: {decoded.error.message}"
                 yield decoded

@@ -48,8 +48,8 @@ class Intake(ConsumerRebalanceListener):  # type: ignore[misc]
         self._resuming: asyncio.Task[None] | None = None
         self._is_leaving = False
 
-    async def run(self, stop: asyncio.Event) -> None:
-        """Answer records until `stop` is set, then hand over and leave the group."""
+    async def run(self, start: asyncio.Event, stop: asyncio.Event) -> None:
+        """Join the group, answer records from `start` until `stop`, then hand over and leave the group."""
         kafka = self._config.kafka
         connection = cluster.consumer(
             self._config,
@@ -61,7 +61,7 @@ class Intake(ConsumerRebalanceListener):  # type: ignore[misc]
         )
         async with connection as self._consumer, self._tasks:
             self._consumer.subscribe([self.topic], listener=self)
-            polling = self._tasks.create_task(self._poll())
+            polling = self._tasks.create_task(self._poll(start))
             try:
                 await stop.wait()
             finally:
@@ -96,12 +96,13 @@ class Intake(ConsumerRebalanceListener):  # type: ignore[misc]
         log.info("partitions assigned", topic=self.topic, count=len(partitions))
         self.joined.set()
 
-    async def _poll(self) -> None:
+    async def _poll(self, start: asyncio.Event) -> None:
         while True:
             records = await self._fetch(await self.budget.room())
             tenure, resuming = self._tenure, self._resuming
             if not (records and tenure and resuming):
                 continue
+            await start.wait()
             if not resuming.done():
                 await asyncio.wait([resuming])
             for record in records:

@@ -42,7 +42,8 @@ class Worker:
             self._intakes = [Intake(config, admin, responder) for responder in responders]
             async with asyncio.TaskGroup() as tasks:
                 for intake in self._intakes:
-                    tasks.create_task(intake.run(stop))
+                    # Neither starts until both have joined, as a join revokes the work under way.
+                    tasks.create_task(intake.run(self.ready, stop))
                 announcing = tasks.create_task(self._announce_when_joined())
                 await stop.wait()
                 announcing.cancel()

@@ -29,6 +29,8 @@ class Checkpoint:
     def open(cls, name: str, revision: str | None) -> Self:
         if Path(name).is_dir():
             revision = _digest(Path(name))
+        elif Path(name).is_absolute() or name.startswith((".", "~")):
+            raise ModelError("there is no such folder")
         else:
             # Pinned first, so that the weights and the tokenizer come from one commit.
             revision = Path(str(cached_file(name, "config.json", revision=revision))).parent.name

@@ -14,6 +14,7 @@ from rerankq.models import checks
 from rerankq.models.checkpoints import Checkpoint
 from rerankq.models.devices import BATCH_TOKENS, choose_device, choose_dtype
 from rerankq.models.engines import Network, PackedEngine, PaddedEngine
+from rerankq.models.memory import keep_freed_memory
 from rerankq.models.plain_text import PlainText
 from rerankq.models.profiles import choose_profile
 from rerankq.models.prompts import Prompter
@@ -47,10 +48,12 @@ def _load(config: ModelConfig) -> LoadedModel:
     dtype = choose_dtype(config.precision, device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    else:
+        keep_freed_memory()
     checkpoint = Checkpoint.open(config.model, config.revision)
     profile = choose_profile(config.model, checkpoint.architecture, config.profile)
     tokenizer = checkpoint.tokenizer.backend_tokenizer
-    plain = PlainText(tokenizer, checkpoint.tokenizer.unk_token_id if _has_unknown(checkpoint) else None)
+    plain = PlainText(tokenizer)
     template = compile_template(profile, checkpoint.tokenizer, plain)
     prompter = Prompter(profile, template, plain, checkpoint.context_tokens)
     is_causal = profile.kind == "causal"
@@ -77,15 +80,6 @@ def _load(config: ModelConfig) -> LoadedModel:
         prompter=prompter,
         literacy=Literacy.named(config.scripts) if config.scripts else Literacy.of(tokenizer),
         runner=Runner(engine, batch_tokens, _measure_speed(engine, probes, batch_tokens)),
-    )
-
-
-def _has_unknown(checkpoint: Checkpoint) -> bool:
-    """Byte-level tokenizers name a control token as their unknown one, but never need it."""
-    tokenizer = checkpoint.tokenizer
-    return tokenizer.unk_token_id not in (tokenizer.bos_token_id, tokenizer.eos_token_id) and (
-        tokenizer.unk_token_id
-        in tokenizer.backend_tokenizer.encode("\U00013000", add_special_tokens=False).ids
     )
 
 

@@ -32,7 +32,7 @@ class LocalScorer:
 
     def close(self) -> None:
         for thread in self._tokenizing.values():
-            thread.shutdown(wait=False, cancel_futures=True)
+            thread.shutdown(wait=False)
 
     def can_read(self, query: str, passages: list[Passage]) -> bool:
         sample = passages[:: len(passages) // SAMPLED_PASSAGES + 1]

@@ -12,6 +12,7 @@ CHARACTERS_PER_TOKEN = 6
 UNSTABLE_TOKENS = 32
 # Ends any word before it, so that what follows is tokenized as in the middle of a text.
 ANCHOR = "a"
+HIEROGLYPH = "\U00013000"
 
 _MARKUP = re.compile(r"<.+>|\[.+\]")
 
@@ -35,24 +36,27 @@ class Slot:
 
 def control_tokens(tokenizer: Tokenizer) -> dict[int, str]:
     """Special tokens, and added ones such as </think> that are not marked special but steer a model."""
+    # The unknown token is special too, but honest text produces it.
+    unknown = tokenizer.encode(HIEROGLYPH, add_special_tokens=False).ids
     return {
         token_id: token.content
         for token_id, token in tokenizer.get_added_tokens_decoder().items()
-        if token.special or _MARKUP.fullmatch(token.content)
+        if (token.special or _MARKUP.fullmatch(token.content)) and token_id not in unknown
     }
 
 
 class PlainText:
     """Safe to call from several threads: its own copy of the tokenizer is never changed."""
 
-    def __init__(self, stock: Tokenizer, unknown_id: int | None) -> None:
+    def __init__(self, stock: Tokenizer) -> None:
         self._tokenizer = Tokenizer.from_str(stock.to_str())
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
         self._tokenizer.encode_special_tokens = True
         self._anchor_tokens = len(self._encode([ANCHOR])[0])
         # Some vocabularies hold their control tokens as ordinary pieces too, so the ids are checked.
-        controls = {id_: token for id_, token in control_tokens(stock).items() if id_ != unknown_id}
-        self._control_ids = frozenset(controls)
-        self._control_tokens = controls
+        self._control_tokens = control_tokens(stock)
+        self._control_ids = frozenset(self._control_tokens)
 
     def slot(self, name: str, lead: str, trail: str, anchored: bool) -> Slot:
         bare = Slot(name, lead, anchored=anchored)

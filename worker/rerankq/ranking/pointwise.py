@@ -1,11 +1,11 @@
 """A stage that scores each candidate on its own."""
 
 import asyncio
-import contextlib
 import time
 from dataclasses import dataclass, field
 
 from rerankq.config import StageConfig
+from rerankq.logs import log, without_message
 from rerankq.messages import Reason, Request, StageReport
 from rerankq.ranking.pool import Candidate, probability, reorder
 from rerankq.ranking.protocol import Passage, Question, Scorer, Scoresheet, Urgency
@@ -86,6 +86,10 @@ async def _score_until_deadline(scorer: Scorer, sheet: Scoresheet) -> None:
     deadline = sheet.urgency.deadline
     seconds_left = None if deadline is None else deadline - time.monotonic()
     if sheet.passages and (seconds_left is None or seconds_left > 0):
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds_left):
+        try:
+            async with asyncio.timeout(seconds_left) as timer:
                 await scorer.score(sheet)
+        except Exception as error:
+            if not timer.expired():
+                log.error("a stage failed", model=scorer.name, error=without_message(error))
+                sheet.failure = "model_error"

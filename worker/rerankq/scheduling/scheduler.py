@@ -18,6 +18,7 @@ class Scheduler:
     def __init__(self) -> None:
         self.device_thread = ThreadPoolExecutor(1, thread_name_prefix="device")
         self._lanes = Lanes()
+        self._is_closed = False
         self._serving: asyncio.Task[None] | None = None
 
     async def run(self, job: Job) -> None:
@@ -31,8 +32,8 @@ class Scheduler:
             job.close()
 
     async def close(self) -> None:
-        if self._serving:
-            self._serving.cancel()
+        """Wait for the forward pass under way. Pairs that are still waiting fail."""
+        self._is_closed = True
         await asyncio.to_thread(self.device_thread.shutdown)
 
     async def _serve(self) -> None:
@@ -45,8 +46,10 @@ class Scheduler:
     async def _run(self, batch: Batch) -> float:
         started = time.monotonic()
         prompts = [pair.prompt for pair in batch.pairs]
-        loop = asyncio.get_running_loop()
-        logits = await loop.run_in_executor(self.device_thread, _run_apart, batch.runner.engine, prompts)
+        logits = [math.nan] * len(prompts)
+        if not self._is_closed:
+            loop = asyncio.get_running_loop()
+            logits = await loop.run_in_executor(self.device_thread, _run_apart, batch.runner.engine, prompts)
         seconds = time.monotonic() - started
         batch.runner.speed.observe(batch.tokens, seconds)
         for pair, logit in zip(batch.pairs, logits, strict=True):
