@@ -1,0 +1,1 @@
+"""Speed and quality measurements, each with its targets. docs/performance.md describes them."""

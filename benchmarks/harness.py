@@ -1,0 +1,144 @@
+"""What the benchmarks share: a labelled collection, a real deployment, and a report of targets."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import os
+import statistics
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import ir_measures
+import orjson
+
+from rerankq import Config, Request, Result
+from rerankq.decoding import Limits
+from rerankq.kafka.local.broker import LocalBroker
+from rerankq.logs import log_to_stderr
+from rerankq.request_files import open_requests, read_requests
+
+SERVE = ("-m", "rerankq", "serve")
+
+
+@dataclass(frozen=True)
+class Collection:
+    requests: list[Request]
+    qrels: list[ir_measures.Qrel]
+
+    @classmethod
+    def read(cls, folder: str) -> Self:
+        requests = read_requests(open_requests(f"{folder}/requests.jsonl.gz"), Limits())
+        return cls(list(requests), list(ir_measures.read_trec_qrels(f"{folder}/qrels.txt")))
+
+    def head(self, queries: int, documents: int) -> list[Request]:
+        return [
+            changed(request, documents=request.documents[:documents]) for request in self.requests[:queries]
+        ]
+
+    def ndcg(self, results: Sequence[Result]) -> float:
+        """Mean nDCG@10 over results, of which a query may have several."""
+        judged = ir_measures.util.QrelsConverter(self.qrels).as_dict_of_dict()
+        qrels = {str(number): judged[result.id] for number, result in enumerate(results)}
+        run = {
+            str(number): {ranked.id: float(-place) for place, ranked in enumerate(result.results)}
+            for number, result in enumerate(results)
+        }
+        return statistics.mean(
+            metric.value for metric in ir_measures.iter_calc([ir_measures.nDCG @ 10], qrels, run)
+        )
+
+    def first_stage_ndcg(self) -> float:
+        return self.ndcg([Result.unranked(request, "timeout", 0) for request in self.requests])
+
+
+def changed(request: Request, **fields: Any) -> Request:
+    return request.model_copy(update=fields)
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "collection", type=Collection.read, help="a folder with requests.jsonl.gz and qrels.txt"
+    )
+    return parser
+
+
+@contextlib.asynccontextmanager
+async def kafka() -> AsyncIterator[str]:
+    log_to_stderr(logging.WARNING)
+    with tempfile.TemporaryDirectory() as folder:
+        async with LocalBroker(Path(folder)) as broker:
+            yield broker.bootstrap_servers
+
+
+def own_topics(servers: str, **settings: Any) -> dict[str, Any]:
+    """Kafka settings under which a worker sees nothing that another has left behind."""
+    name = uuid.uuid4().hex[:8]
+    topics = ("requests", "results", "bulk_requests", "bulk_results", "dlq")
+    names = {f"{topic}_topic": f"{name}.{topic}" for topic in topics}
+    return {"bootstrap_servers": servers, "group_id": name, **names, **settings}
+
+
+def environment(settings: dict[str, Any]) -> dict[str, str]:
+    sections = {f"RERANKQ_{name.upper()}": orjson.dumps(value).decode() for name, value in settings.items()}
+    return os.environ | sections
+
+
+@contextlib.asynccontextmanager
+async def worker(servers: str, program: Sequence[str] = SERVE, **settings: Any) -> AsyncIterator[Config]:
+    """A worker in a process of its own, with the cache off unless `settings` say otherwise."""
+    settings = {"kafka": own_topics(servers), "cache": {"enabled": False}} | settings
+    with tempfile.NamedTemporaryFile("w+") as log:
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, *program, env=environment(settings), stderr=log
+        )
+        try:
+            while "worker ready" not in (lines := await asyncio.to_thread(Path(log.name).read_text)):
+                if process.returncode is not None:
+                    raise SystemExit(f"the worker did not start:\n{lines}")
+                await asyncio.sleep(0.2)
+            yield Config(**settings)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                process.terminate()
+            await process.wait()
+
+
+async def timed(call: Awaitable[Result]) -> tuple[Result, float]:
+    started = time.perf_counter()
+    return await call, time.perf_counter() - started
+
+
+def ms(seconds: float) -> str:
+    return f"{seconds * 1000:.1f} ms"
+
+
+def percentile(values: Iterable[float], percent: int) -> float:
+    return statistics.quantiles(values, n=100, method="inclusive")[percent - 1]
+
+
+class Targets:
+    """Prints each figure beside its target, and ends the program with 1 if any was missed."""
+
+    def __init__(self) -> None:
+        self._all_met = True
+
+    def at_least(self, name: str, value: float, target: float) -> None:
+        self._report(f"{name}: {value:.4g}, target at least {target:.4g}", value >= target)
+
+    def at_most(self, name: str, value: float, target: float) -> None:
+        self._report(f"{name}: {value:.4g}, target at most {target:.4g}", value <= target)
+
+    def exit(self) -> None:
+        sys.exit(0 if self._all_met else 1)
+
+    def _report(self, line: str, met: bool) -> None:
+        print("met   " if met else "MISSED", line, flush=True)
+        self._all_met &= met
