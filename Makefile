@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint schemas
+
+install: .venv/.installed
+
+demo: .venv/.installed
+	@$(BIN)/rerankq demo
+
+test: .venv/.dev-installed
+	$(BIN)/pytest
+
+lint: .venv/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+schemas: .venv/.installed
+	$(BIN)/python -m rerankq.schemas schemas
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | .venv/pyvenv.cfg
+	@echo "Installing rerankq into .venv; torch makes the first time take a few minutes"
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/.dev-installed: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@touch $@ .venv/.installed

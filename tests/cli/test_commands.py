@@ -1,0 +1,159 @@
+"""The commands, as real processes."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+
+import aiohttp
+import orjson
+import pytest
+
+from benchmarks.harness import environment
+from rerankq.kafka import cluster
+from rerankq.kafka.local.broker import free_port
+from tests.support.helpers import eventually
+from tests.support.kafka import await_results, body, produce
+from tests.support.texts import IRRELEVANT, LONG, QUERY, RELEVANT
+
+COMMAND = [sys.executable, "-m", "rerankq"]
+GOOD = orjson.dumps({"query": QUERY, "documents": [IRRELEVANT, RELEVANT]})
+
+
+@contextlib.asynccontextmanager
+async def started(*arguments, config=None):
+    """A command in a process group of its own, so that whatever it leaves behind can be seen."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    env = environment({"kafka": config.kafka.model_dump(), "worker": {"drain_ms": 100}} if config else {})
+    process = await asyncio.create_subprocess_exec(
+        *COMMAND, *map(str, arguments), env=env, process_group=0, **pipes
+    )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await process.wait()
+
+
+async def run(*arguments, stdin=b"", config=None):
+    async with started(*arguments, config=config) as process:
+        stdout, stderr = await process.communicate(stdin)
+        assert_nothing_is_left_of(process)
+    return process.returncode, stdout.decode(), stderr.decode()
+
+
+def assert_nothing_is_left_of(process):
+    with pytest.raises(ProcessLookupError):
+        os.killpg(process.pid, 0)
+
+
+async def read_until(stream, text):
+    while text not in (line := (await stream.readline()).decode()):
+        assert line, f"the output ended without {text!r}"
+
+
+def summary(stdout):
+    results = [orjson.loads(line) for line in stdout.splitlines()]
+    return [(r["id"], r["status"], [ranked["index"] for ranked in r["results"]]) for r in results]
+
+
+async def test_demo():
+    status, stdout, stderr = await run("demo")
+    assert status == 0, stderr
+    first_row = next(line for line in stdout.splitlines() if line.startswith("│"))
+    assert [cell.strip() for cell in first_row.split("│")[1:3]] == ["4", "1"]
+
+
+async def test_an_interrupted_demo_leaves_no_process():
+    async with started("demo") as demo:
+        await read_until(demo.stderr, "Starting a worker")
+        demo.terminate()
+        assert await demo.wait() == 130
+        assert_nothing_is_left_of(demo)
+
+
+async def test_broker(tmp_path):
+    port = free_port()
+    async with started("broker", "--port", port, "--dir", tmp_path) as broker:
+        await read_until(broker.stdout, f"ready at 127.0.0.1:{port}")
+        assert await cluster.has_brokers(f"127.0.0.1:{port}")
+        broker.terminate()
+        assert await broker.wait() == 0
+        assert_nothing_is_left_of(broker)
+
+
+async def test_rank_streams_results_in_order_and_goes_on_past_a_bad_line():
+    async with started("rank", "-") as rank:
+        rank.stdin.write(GOOD + b"\n")
+        first = await rank.stdout.readline()
+        rest, _ = await rank.communicate(b"nonsense\n" + GOOD)
+    assert summary((first + rest).decode()) == [(1, "ok", [1, 0]), (2, "error", []), (3, "ok", [1, 0])]
+    assert rank.returncode == 1
+
+
+async def test_serve_and_send(config, tmp_path):
+    (file := tmp_path / "requests.jsonl").write_bytes(b"\n".join([GOOD] * 100))
+    port = free_port()
+    async with started("serve", "--http-port", port, config=config) as serve, aiohttp.ClientSession() as http:
+
+        async def get(path):
+            async with http.get(f"http://127.0.0.1:{port}{path}") as response:
+                return response.status, await response.text()
+
+        await read_until(serve.stderr, "created topic")
+        assert [(await get(path))[0] for path in ("/healthz", "/readyz")] == [200, 503]
+        await read_until(serve.stderr, "worker ready")
+        assert (await get("/readyz"))[0] == 200
+        sends = await asyncio.gather(
+            *(run("send", file, *flags, config=config) for flags in ([], [], ["--bulk"]))
+        )
+
+        async def all_are_counted():
+            return 'rerankq_results_total{status="ok"} 300.0' in (await get("/metrics"))[1]
+
+        await eventually(all_are_counted)
+        serve.terminate()
+        _, log = await serve.communicate()
+    for status, stdout, _ in sends:
+        assert (status, summary(stdout)) == (0, [(line, "ok", [1, 0]) for line in range(1, 101)])
+    assert serve.returncode == 0
+    assert b"turtle" not in log
+
+
+async def test_sigterm_in_mid_backlog_loses_and_repeats_nothing(config):
+    # Every tenth request is slow, so others finish beyond it.
+    requests = [body(n, f"{QUERY} {n}", documents=[RELEVANT] if n % 10 else [LONG] * 300) for n in range(60)]
+    await produce(config, *requests)
+    async with started("serve", config=config) as first:
+        await await_results(config, 1)
+        first.terminate()
+        assert await first.wait() == 0
+    assert len(await await_results(config, 1)) < len(requests)
+    async with started("serve", config=config) as second:
+        await await_results(config, len(requests))
+        second.terminate()
+        await second.wait()
+    assert sorted(result.id for result in await await_results(config, 1)) == list(range(len(requests)))
+
+
+async def test_send_with_no_worker_says_so_and_prints_the_first_stage_order(config):
+    status, stdout, stderr = await run("send", "-", "--timeout", 0.3, stdin=GOOD, config=config)
+    assert (status, summary(stdout)) == (1, [(1, "fallback", [0, 1])])
+    assert "is a worker serving" in stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["rank", "absent.jsonl"], "cannot read absent.jsonl"),
+        (["rank", "-", "--config", "absent.toml"], "cannot read absent.toml"),
+        (["serve", "--bootstrap-servers", f"127.0.0.1:{free_port()}"], "cannot reach Kafka"),
+    ],
+)
+async def test_a_failure_is_one_line(arguments, message):
+    status, stdout, stderr = await run(*arguments)
+    assert (status, stdout, len(stderr.splitlines())) == (2, "", 1)
+    assert message in stderr

@@ -1,0 +1,41 @@
+import asyncio
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import settings
+
+from benchmarks.harness import own_topics
+from rerankq import Config
+from rerankq.kafka.local.broker import LocalBroker
+from tests.support.tiny_models import TinyModels
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("redis") and not shutil.which("redis-server") and not os.environ.get("CI"):
+        pytest.skip("needs redis-server")
+
+
+@pytest.fixture(scope="session")
+def servers(tmp_path_factory):
+    """The address of a real Apache Kafka, shared by all tests."""
+    broker = asyncio.run(LocalBroker(tmp_path_factory.mktemp("kafka")).__aenter__())
+    yield broker.bootstrap_servers
+    broker.kill()
+
+
+@pytest.fixture
+def config(servers):
+    """Settings with topics and a group that belong to one test."""
+    return Config(kafka=own_topics(servers, partitions=2))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return TinyModels(tmp_path_factory.mktemp("models"))

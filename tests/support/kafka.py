@@ -1,0 +1,90 @@
+"""A worker in the test's own loop, and plain Kafka clients to watch it with."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+
+import orjson
+from aiokafka import TopicPartition
+
+from rerankq import Result
+from rerankq.kafka import cluster
+from rerankq.kafka.worker import Worker
+from tests.support.helpers import eventually
+
+
+class GatedRanker:
+    """Holds each request whose query is "slow" until the test opens its gate."""
+
+    def __init__(self):
+        self.gates = defaultdict(asyncio.Event)
+        self.seen = []
+
+    async def submit(self, request, **_):
+        self.seen.append(request.id)
+        if request.query == "slow":
+            await self.gates[request.id].wait()
+        return Result.unranked(request, "timeout", 0).model_copy(update={"status": "ok", "reason": None})
+
+
+@contextlib.asynccontextmanager
+async def running_worker(config, ranker):
+    worker, stop = Worker(config), asyncio.Event()
+    await worker.create_topics()
+    running = asyncio.create_task(worker.run(ranker, stop))
+    try:
+        await eventually(lambda: worker.ready.is_set() or running.done())
+        yield worker
+    finally:
+        stop.set()
+        await running
+
+
+def body(id, query="quick", **fields):
+    return orjson.dumps({"id": id, "query": query, "documents": ["a", "b"], **fields})
+
+
+async def produce(config, *values, topic=None, **options):
+    await Worker(config).create_topics()
+    async with cluster.producer(config) as producer:
+        topic = topic or config.kafka.requests_topic
+        await asyncio.gather(*[await producer.send(topic, value, **options) for value in values])
+
+
+async def records_in(config, topic):
+    """All that the topic holds now."""
+    async with (
+        cluster.producer(config) as producer,
+        cluster.consumer(config, fetch_max_wait_ms=10) as consumer,
+    ):
+        partitions = [TopicPartition(topic, number) for number in await producer.partitions_for(topic)]
+        consumer.assign(partitions)
+        return [
+            await consumer.getone() for _ in range(sum((await consumer.end_offsets(partitions)).values()))
+        ]
+
+
+async def await_records(config, topic, count, seconds=60):
+    async def enough():
+        return len(records := await records_in(config, topic)) >= count and records
+
+    return await eventually(enough, seconds)
+
+
+async def await_results(config, count, seconds=60):
+    records = await await_records(config, config.kafka.results_topic, count, seconds)
+    return [Result.model_validate_json(record.value) for record in records]
+
+
+async def committed(config, partition=0):
+    async with cluster.admin(config) as admin:
+        offsets = await admin.list_consumer_group_offsets(config.kafka.group_id)
+    return offsets.get(TopicPartition(config.kafka.requests_topic, partition))
+
+
+async def await_commit(config, offset, note=None):
+    async def is_there():
+        commit = await committed(config)
+        return commit and commit.offset == offset and note in (None, commit.metadata)
+
+    await eventually(is_there)

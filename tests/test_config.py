@@ -1,0 +1,69 @@
+import pytest
+
+from rerankq.config import DEFAULT_MODEL, KafkaConfig, load_config
+from rerankq.errors import ConfigError
+
+
+@pytest.fixture
+def toml(tmp_path):
+    def write(text):
+        path = tmp_path / "rerankq.toml"
+        path.write_bytes(text.encode())
+        return path
+
+    return write
+
+
+def test_the_default_is_one_stage_of_minilm():
+    config = load_config()
+    [stage] = config.pipelines["default"].stages
+    assert (config.models[stage.use].model, stage.mode) == (DEFAULT_MODEL, "pointwise")
+
+
+def test_flags_override_variables_which_override_the_file(toml, monkeypatch):
+    path = toml('[kafka]\nbootstrap_servers = "file:1"\ngroup_id = "file"\npartitions = 3')
+    monkeypatch.setenv("RERANKQ_KAFKA__BOOTSTRAP_SERVERS", "variable:1")
+    monkeypatch.setenv("RERANKQ_KAFKA__GROUP_ID", "variable")
+    kafka = load_config(path, bootstrap_servers="flag:1").kafka
+    assert (kafka.bootstrap_servers, kafka.group_id, kafka.partitions) == ("flag:1", "variable", 3)
+
+
+def test_a_file_saved_on_windows(toml):
+    assert load_config(toml('\ufeff[kafka]\r\n\r\ngroup_id = "g"\r\n')).kafka.group_id == "g"
+
+
+def test_the_model_flag_keeps_the_device_but_not_the_old_revision(toml):
+    path = toml('[models.fast]\nmodel = "old"\nrevision = "abc"\ndevice = "cpu"')
+    model = load_config(path, model="new").models["fast"]
+    assert (model.model, model.revision, model.device) == ("new", None, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[kafak]", "kafak: unknown key"),
+        ('_env_file = "x"', "_env_file: unknown key"),
+        ('[models.a]\nmodle = "x"', "models.a.modle: unknown key"),
+        ('[pipelines.default]\nstages = [{ use = "b" }]', "uses the model 'b'"),
+        ("[pipelines.default]\nstages = []", "pipelines.default.stages"),
+        ('[pipelines.p]\nstages = [{ use = "default" }, { use = "default" }]', "the same name"),
+        ("[models.a]\n[models.b]", "must say which to use"),
+        ('[kafka]\nresults_topic = "rerank.requests"', "a name of their own"),
+        ("[kafka", "cannot read .*rerankq.toml"),
+    ],
+)
+def test_mistakes_are_named(toml, text, message):
+    with pytest.raises(ConfigError, match=message):
+        load_config(toml(text))
+
+
+def test_an_error_does_not_quote_a_value(toml):
+    with pytest.raises(ConfigError) as raised:
+        load_config(toml('[cache]\nredis_uri = "redis://:hunter2@host"'))
+    assert "hunter2" not in str(raised.value)
+
+
+def test_reply_topics():
+    assert KafkaConfig().allows_reply_to("rerank.results.shop")
+    assert not KafkaConfig().allows_reply_to("rerank.resultsX")
+    assert not KafkaConfig(reply_topics=["*"]).allows_reply_to("rerank.requests")
