@@ -41,6 +41,11 @@ def test_every_layout_reads_the_same(text):
     assert [request.model_dump(include={"query", "documents"}) for request in read(text)] == REQUESTS
 
 
+def test_one_request_with_a_document_on_each_line():
+    [request] = read('{"query": "q", "documents": [\n{"text": "a"},\n{"text": "b"}\n]}')
+    assert len(request.documents) == 2
+
+
 def test_gzip(tmp_path):
     (path := tmp_path / "requests.jsonl.gz").write_bytes(gzip.compress("\n".join(LINES).encode()))
     assert [request.id for request in read_requests(open_requests(str(path)), Limits())] == [1, 2, 3]

@@ -5,9 +5,11 @@ import asyncio
 import orjson
 import pytest
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
-from aiokafka.admin import NewTopic
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
-from aiokafka.errors import CorruptRecordException, NotEnoughReplicasError
+from aiokafka.errors import CorruptRecordException, NotEnoughReplicasError, NotLeaderForPartitionError
+from aiokafka.producer import message_accumulator, producer
+from aiokafka.record import default_records
 
 from rerankq import Result
 from rerankq.kafka import cluster, publisher
@@ -97,7 +99,7 @@ async def test_stopping_lets_work_in_flight_finish(config, ranker):
     await produce(config, body(0, "slow"), partition=0)
     async with running_worker(config, ranker):
         await eventually(lambda: ranker.seen)
-        asyncio.get_running_loop().call_later(0.3, ranker.gates[0].set)
+        asyncio.get_running_loop().call_later(2, ranker.gates[0].set)
     assert (await committed(config)).offset == 1
 
 
@@ -158,6 +160,48 @@ async def test_records_dropped_by_a_failed_poll_are_fetched_again(config, ranker
     async with running_worker(config, ranker):
         await produce(config, body(0), body(1))
         assert ids(await await_results(config, 2)) == [0, 1]
+
+
+async def test_a_partition_that_cannot_be_decoded_holds_up_no_other_and_is_not_committed(
+    config, ranker, caplog, monkeypatch
+):
+    class NotUtf8(str):
+        def encode(self, *_):
+            return b"\xff"
+
+    # The compiled batch builder would not call that method.
+    monkeypatch.setattr(
+        message_accumulator, "DefaultRecordBatchBuilder", default_records._DefaultRecordBatchBuilderPy
+    )
+    monkeypatch.setattr(producer, "DefaultRecordBatchBuilder", default_records._DefaultRecordBatchBuilderPy)
+    await produce(config, body(0), partition=0, headers=[(NotUtf8("x"), b"")])
+    await produce(config, body(1), body(2), partition=1)
+    async with running_worker(config, ranker):
+        await eventually(lambda: "its partition waits" in caplog.text)
+        await produce(config, body(3), partition=1)
+        assert ids(await await_results(config, 3)) == [1, 2, 3]
+    assert await committed(config) is None
+
+
+async def test_a_reply_topic_that_vanishes_does_not_hold_its_record_for_ever(config, ranker, monkeypatch):
+    await create_topic(config, topic := f"{config.kafka.results_topic}.gone")
+    send, list_topics = AIOKafkaProducer.send_and_wait, AIOKafkaAdminClient.list_topics
+
+    async def send_elsewhere(sender, to, *arguments, **options):
+        if to == topic:
+            raise NotLeaderForPartitionError
+        return await send(sender, to, *arguments, **options)
+
+    async def list_others(admin):
+        return [name for name in await list_topics(admin) if name != topic]
+
+    # Injected, since this broker would create the topic again.
+    monkeypatch.setattr(AIOKafkaProducer, "send_and_wait", send_elsewhere)
+    monkeypatch.setattr(AIOKafkaAdminClient, "list_topics", list_others)
+    await produce(config, body(0), headers=[("reply_to", topic.encode())])
+    async with running_worker(config, ranker):
+        [result] = await await_results(config, 1)
+    assert result.error.code == "reply_topic_refused"
 
 
 @pytest.mark.parametrize("value", [b"\xff not json", None, b'{"id": 5, "query": "q"}'])

@@ -19,6 +19,7 @@ Line = tuple[int, bytes]
 
 _STRING_OR_MARK = re.compile(rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?|[][{},]|[^][{},"\s]+')
 _OPENS_ARRAY = re.compile(rb"\s*\[\s*(\{|$|\]\s*$)")
+_OPENS_REQUEST = re.compile(rb'\{.*"query"')
 _ENDS_MID_VALUE = re.compile(rb"[{\[,:]\s*$")
 
 
@@ -60,7 +61,7 @@ def _records(stream: Iterable[bytes]) -> Iterator[Line]:
     if not is_array and _ENDS_MID_VALUE.search(first):
         # Either a value that goes on, or a broken line followed by a request of its own.
         head += islice(lines, 1)
-    if is_array or (len(head) > 1 and not head[1][1].startswith(b"{")):
+    if is_array or (len(head) > 1 and not _OPENS_REQUEST.match(head[1][1])):
         yield from _spread_values(chain(head, lines), in_array=is_array)
     else:
         yield from chain(head, lines)

@@ -3,22 +3,18 @@
 import asyncio
 from collections.abc import Collection
 from functools import partial
-from heapq import merge
 
-from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.errors import KafkaError
 
 from rerankq.config import Config
 from rerankq.kafka import cluster
 from rerankq.kafka.budget import Budget
+from rerankq.kafka.fetching import Fetcher
 from rerankq.kafka.ledger import Checkpoint
 from rerankq.kafka.responder import Responder
 from rerankq.kafka.tenure import Tenure
 from rerankq.logs import log
-
-POLL_TIMEOUT_MS = 1000
-FETCH_RETRY_S = 1
 
 CONSUMER_OPTIONS = {
     # A full worker simply does not poll, which must not cost it its place in the group.
@@ -48,7 +44,7 @@ class Intake(ConsumerRebalanceListener):  # type: ignore[misc]
         self._resuming: asyncio.Task[None] | None = None
         self._is_leaving = False
 
-    async def run(self, start: asyncio.Event, stop: asyncio.Event) -> None:
+    async def run(self, start: asyncio.Event, stop: asyncio.Event, handed_over: asyncio.Barrier) -> None:
         """Join the group, answer records from `start` until `stop`, then hand over and leave the group."""
         kafka = self._config.kafka
         connection = cluster.consumer(
@@ -71,6 +67,8 @@ class Intake(ConsumerRebalanceListener):  # type: ignore[misc]
             if self._tenure:
                 await self._tenure.drain(self._config.worker.drain_ms / 1000)
             await self._hand_over()
+            # Leaving starts a rebalance, which would cut the other intake's drain short.
+            await handed_over.wait()
 
     def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
         if not self._is_leaving:
@@ -97,8 +95,9 @@ class Intake(ConsumerRebalanceListener):  # type: ignore[misc]
         self.joined.set()
 
     async def _poll(self, start: asyncio.Event) -> None:
+        fetcher = Fetcher(self._consumer, self._next_offsets)
         while True:
-            records = await self._fetch(await self.budget.room())
+            records = await fetcher.fetch(await self.budget.room())
             tenure, resuming = self._tenure, self._resuming
             if not (records and tenure and resuming):
                 continue
@@ -113,23 +112,9 @@ class Intake(ConsumerRebalanceListener):  # type: ignore[misc]
                 self.budget.take(size)
                 tenure.start(record, on_done=partial(self.budget.release, size))
 
-    async def _fetch(self, most: int) -> list[ConsumerRecord]:
-        """Oldest first, and each partition's records in their order."""
-        try:
-            fetched = await self._consumer.getmany(timeout_ms=POLL_TIMEOUT_MS, max_records=most)
-        except (KafkaError, ValueError) as error:
-            log.error("cannot fetch records; retrying", topic=self.topic, error=type(error).__name__)
-            await self._rewind()
-            await asyncio.sleep(FETCH_RETRY_S)
-            return []
-        return list(merge(*fetched.values(), key=lambda record: record.timestamp or 0))
-
-    async def _rewind(self) -> None:
-        """A failed poll skips the records that it had already taken, so go back to what was really seen."""
+    async def _next_offsets(self) -> dict[TopicPartition, int]:
         if self._resuming:
             await asyncio.wait([self._resuming])
-        if self._tenure and self._tenure.is_open:
-            ledgers = self._tenure.ledgers
-            for partition, ledger in ledgers.items():
-                # An offset that has expired is out of range, and so moves on to the earliest one.
-                self._consumer.seek(partition, ledger.next_offset or 0)
+        ledgers = self._tenure.ledgers if self._tenure and self._tenure.is_open else {}
+        # An offset that has expired is out of range, and so moves on to the earliest one.
+        return {partition: ledger.next_offset or 0 for partition, ledger in ledgers.items()}

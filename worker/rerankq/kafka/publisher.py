@@ -59,7 +59,8 @@ class Publisher:
             try:
                 return await self._send(topic, value, key, headers, address.partition)
             except BrokerResponseError as error:
-                if error.retriable or topic == default_topic:
+                # A topic that was deleted fails like one whose leader is moving.
+                if topic == default_topic or (error.retriable and topic in await self._admin.list_topics()):
                     raise
                 raise ReplyTopicError(f"the reply topic {topic!r} refused: {type(error).__name__}") from error
 

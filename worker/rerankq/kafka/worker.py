@@ -40,10 +40,11 @@ class Worker:
                 Responder(config, ranker, publisher, bulk, self._on_result) for bulk in (False, True)
             ]
             self._intakes = [Intake(config, admin, responder) for responder in responders]
+            handed_over = asyncio.Barrier(len(self._intakes))
             async with asyncio.TaskGroup() as tasks:
                 for intake in self._intakes:
                     # Neither starts until both have joined, as a join revokes the work under way.
-                    tasks.create_task(intake.run(self.ready, stop))
+                    tasks.create_task(intake.run(self.ready, stop, handed_over))
                 announcing = tasks.create_task(self._announce_when_joined())
                 await stop.wait()
                 announcing.cancel()
