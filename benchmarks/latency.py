@@ -8,7 +8,7 @@ from benchmarks import harness
 from benchmarks.harness import Collection, Targets, changed, ms
 from rerankq import Config, Request, RerankClient
 from rerankq.kafka import cluster
-from rerankq.models.devices import BATCH_TOKENS
+from rerankq.models.local.devices import SMALL_BATCH_TOKENS
 
 BULK_BACKLOG = 100_000
 HUGE_DOCUMENTS = 10_000
@@ -30,7 +30,7 @@ async def one_by_one(client: RerankClient, requests: list[Request]) -> list[floa
 
 async def one_batch_seconds(client: RerankClient) -> float:
     """The time of a request that just fills a batch: eight prompts of 128 tokens."""
-    words = BATCH_TOKENS["cpu"] // 8 - 4
+    words = SMALL_BATCH_TOKENS // 8 - 4
     results = [await client.rerank("river", ["water " * words] * 8) for _ in range(9)]
     return statistics.median(result.stages[0].ms for result in results) / 1000
 

@@ -39,6 +39,6 @@ class TextbookLoop:
         return (last[:, self._yes] - last[:, self._no]).tolist()
 
     def _prompt(self, query: str, document: str) -> str:
-        turn = PROFILES["chat"].parts[0].format(query=query, document=document, instruction="")
+        turn = PROFILES["chat"].pointwise.prompt[0].format(query=query, document=document, instruction="")
         messages = [{"role": "user", "content": turn}]
         return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)

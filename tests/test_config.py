@@ -3,6 +3,8 @@ import pytest
 from rerankq.config import DEFAULT_MODEL, KafkaConfig, load_config
 from rerankq.errors import ConfigError
 
+STAGE = '[pipelines.default]\nstages = [{ use = "default", %s }]'
+
 
 @pytest.fixture
 def toml(tmp_path):
@@ -49,6 +51,12 @@ def test_the_model_flag_keeps_the_device_but_not_the_old_revision(toml):
         ('[pipelines.p]\nstages = [{ use = "default" }, { use = "default" }]', "the same name"),
         ("[models.a]\n[models.b]", "must say which to use"),
         ('[kafka]\nresults_topic = "rerank.requests"', "a name of their own"),
+        (STAGE % 'mode = "listwise", stride = 21', "'stride' may not exceed 'window_size'"),
+        (STAGE % 'mode = "listwise", stride = 0', "stride: Input should be greater than 0"),
+        (STAGE % "window_size = 5", "'window_size' does not apply to a pointwise stage"),
+        (STAGE % 'mode = "setwise"' + "\nmin_score = 0.5", "no pointwise stage"),
+        ("[models.a]\nmax_qps = 5", "'max_qps' does not apply to a model with no base_url"),
+        ('[profiles.p.pointwise]\nprompt = "{query}"', "{document} must appear exactly once"),
         ("[kafka", "cannot read .*rerankq.toml"),
     ],
 )

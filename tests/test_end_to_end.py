@@ -6,7 +6,7 @@ import math
 import pytest
 
 from rerankq import RerankClient, Reranker
-from rerankq.models.engines import PackedEngine
+from rerankq.models.local.packed import PackedEngine
 from tests.support.helpers import order
 from tests.support.kafka import await_results, body, produce, running_worker
 from tests.support.texts import IRRELEVANT, PASSAGES, QUERY, RELEVANT

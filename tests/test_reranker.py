@@ -7,7 +7,7 @@ import pytest
 import pytest_asyncio
 
 from rerankq import Config, Request, Reranker
-from rerankq.models.engines import PackedEngine
+from rerankq.models.local.packed import PackedEngine
 from tests.support.helpers import order, reranker_with
 from tests.support.texts import IRRELEVANT, LONG, PASSAGES, QUERY, RELEVANT, RUSSIAN, RUSSIAN_QUERY, TOO_LONG
 from tests.support.tiny_models import MINILM, MULTILINGUAL, SMOLLM2
@@ -128,7 +128,7 @@ async def test_the_result_leaves_at_its_deadline_while_a_forward_pass_is_stuck(t
 async def test_a_non_finite_score_is_unscored_and_never_cached(tiny, monkeypatch):
     async with reranker_with(tiny.settings("bert")) as reranker:
         with monkeypatch.context() as patch:
-            patch.setattr(PackedEngine, "run", lambda *_: [-1, math.nan, 1])
+            patch.setattr(PackedEngine, "run", lambda *_: [[-1], [math.nan], [1]])
             broken = await reranker.rerank(QUERY, ["a", "b", "c"])
         mended = await reranker.rerank(QUERY, ["a", "b", "c"])
     assert (broken.status, broken.reason, order(broken)) == ("partial", "model_error", [2, 1, 0])

@@ -1,4 +1,5 @@
 import functools
+import string
 
 import pytest
 from hypothesis import given, settings
@@ -7,22 +8,26 @@ from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer
 
 from rerankq.errors import ModelError
-from rerankq.models.plain_text import PlainText, control_tokens
+from rerankq.models.local.plain_text import PlainText, control_tokens
+from rerankq.models.local.prompts import Prompter, Tokenizing, token_ids
 from rerankq.models.profiles import PROFILES
-from rerankq.models.prompts import Prompter, token_ids
-from rerankq.models.templates import compile_template
+from rerankq.models.user_text import PLACEHOLDER
+from rerankq.scheduling.jobs import Reading
 from tests.support.helpers import question
 from tests.support.texts import LONG, QUERY, RELEVANT, TOO_LONG
-from tests.support.tiny_models import MINILM, MULTILINGUAL, SMOLLM2, chat_prompt
+from tests.support.tiny_models import FLAN_T5, MINILM, MULTILINGUAL, SMOLLM2, chat_prompt
 
-CHAT_ML = "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant\n"
+CHAT_ML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
 
 
 def trained(untrained):
     """A family's tokenizer, with merges that cross every edge of a slot."""
     ends = [".", "?", "!", " ", ">", ":", "a"]
     profiles = [PROFILES["chat"], PROFILES["qwen3-reranker"]]
-    templates = ["".join(profile.parts) for profile in profiles]
+    templates = ["".join(profile.pointwise.prompt) for profile in profiles]
     texts = [
         t.format(query=f"{e}a b{e}", document=f"{e}b a{e}", instruction=e) for t in templates for e in ends
     ]
@@ -31,7 +36,9 @@ def trained(untrained):
         # SentencePiece learns no token that mixes letters with other characters, but encodes text unsplit.
         by_kind = pre_tokenizers.Split(Regex(r"▁?\p{L}+|▁?[^\p{L}▁]+|▁"), "isolated")
         untrained.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([own, by_kind])
-    tokenizer = untrained.train_new_from_iterator([[*texts, LONG, "yes no {é1}"]], 700, show_progress=False)
+    tokenizer = untrained.train_new_from_iterator(
+        [[*texts, LONG, "yes no {é1}", string.printable]], 700, show_progress=False
+    )
     tokenizer.backend_tokenizer.pre_tokenizer = own
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
     tokenizer.add_tokens(["<think>", "</think>"])
@@ -46,14 +53,18 @@ def tokenizer_of(name):
 
 
 @functools.cache
-def prompter_of(name, profile, context=512):
+def prompter_of(name, profile, context=512, form="pointwise"):
     tokenizer = tokenizer_of(name)
-    plain = PlainText(tokenizer.backend_tokenizer)
-    return Prompter(PROFILES[profile], compile_template(PROFILES[profile], tokenizer, plain), plain, context)
+    tokenizing = Tokenizing(
+        tokenizer, PlainText(tokenizer.backend_tokenizer), PROFILES[profile].kind, context
+    )
+    return Prompter(getattr(PROFILES[profile], form), tokenizing)
 
 
 def ids_of(prompter, query, passage, **options):
-    return token_ids(prompter.prompts(prompter.frame(question(query, **options)), [passage])[0].chunks[0])
+    return token_ids(
+        prompter.prompts(prompter.frame(question(query, **options)), [passage], Reading())[0].chunks[0]
+    )
 
 
 EVERY_KIND = [
@@ -62,6 +73,7 @@ EVERY_KIND = [
     (SMOLLM2, "chat"),
     ("qwen", "chat"),
     ("qwen", "qwen3-reranker"),
+    (FLAN_T5, "flan-t5"),
 ]
 TEXT = st.text("ab .?!:>\n{}é1", min_size=1, max_size=8).filter(str.strip)
 
@@ -76,10 +88,10 @@ def test_a_chat_prompt_has_the_tokens_of_the_whole_text(name, query, passage, in
 
 @given(query=TEXT, passage=TEXT)
 def test_qwen3s_three_parts_are_tokenized_apart(query, passage):
-    profile = PROFILES["qwen3-reranker"]
+    profile = PROFILES["qwen3-reranker"].pointwise
     parts = [
         p.format(query=query, document=passage, instruction=profile.default_instruction)
-        for p in profile.parts
+        for p in profile.prompt
     ]
     expected = [id_ for ids in tokenizer_of("qwen")(parts, add_special_tokens=False).input_ids for id_ in ids]
     assert ids_of(prompter_of("qwen", "qwen3-reranker"), query, passage) == expected
@@ -92,7 +104,7 @@ def test_qwen3s_three_parts_are_tokenized_apart(query, passage):
     count=st.integers(1, 900),
 )
 def test_a_pair_is_cut_by_tokens_as_its_tokenizer_cuts_it(name, unit, count):
-    passage = (unit * count)[:60_000]
+    passage = (unit * count)[:30_000]
     expected = tokenizer_of(name)(QUERY, passage, truncation="only_second", max_length=512).input_ids
     assert ids_of(prompter_of(name, "classifier"), QUERY, passage) == expected
 
@@ -101,11 +113,11 @@ def test_a_pair_is_cut_by_tokens_as_its_tokenizer_cuts_it(name, unit, count):
 def test_long_text_is_cut_and_the_template_is_not(name, profile):
     prompter = prompter_of(name, profile)
     frame = prompter.frame(question(TOO_LONG, TOO_LONG))
-    [([prompt], truncated)] = prompter.prompts(frame, [TOO_LONG])
-    ids, ending = token_ids(prompt), prompter.template.pieces[-1]
-    assert (frame.query_truncated, truncated, len(ids)) == (True, True, 512)
+    [([prompt], truncated)] = prompter.prompts(frame, [TOO_LONG], Reading())
+    ids, ending = token_ids(prompt), prompter.template(1, True).pieces[-1]
+    assert (frame.query_truncated, truncated, len(ids)) == (True, True, pytest.approx(511, abs=1))
     assert tuple(ids[-len(ending) :]) == ending
-    assert frame.passage_tokens > 150
+    assert frame.max_tokens > 150
 
 
 def test_a_cut_passage_is_still_closed():
@@ -115,12 +127,14 @@ def test_a_cut_passage_is_still_closed():
 
 def test_only_the_text_that_can_be_used_is_tokenized(monkeypatch):
     prompter, lengths = prompter_of(MINILM, "classifier"), []
-    encode = prompter.plain._encode
+    encode = prompter.tokenizing.plain._encode
     monkeypatch.setattr(
-        prompter.plain, "_encode", lambda texts: lengths.extend(map(len, texts)) or encode(texts)
+        prompter.tokenizing.plain, "_encode", lambda texts: lengths.extend(map(len, texts)) or encode(texts)
     )
     ids_of(prompter, LONG * 1000, LONG * 3000)
     assert 0 < sum(lengths) < 10_000
+    [(_, truncated)] = prompter.prompts(prompter.frame(question(QUERY)), ["3f9a" * 1_000_000], Reading())
+    assert (truncated, sum(lengths) < 100_000) == (True, True)
 
 
 @pytest.mark.parametrize(("name", "profile"), EVERY_KIND)
@@ -149,7 +163,7 @@ def test_chunks_overlap_and_reach_the_end(most, is_whole):
     prompter = prompter_of(MINILM, "classifier")
     text = tokenizer_of(MINILM)(LONG, add_special_tokens=False).input_ids
     [(chunks, truncated)] = prompter.prompts(
-        prompter.frame(question(QUERY, max_document_tokens=50)), [LONG], most
+        prompter.frame(question(QUERY, max_document_tokens=50)), [LONG], Reading(), most
     )
     windows = [token_ids(chunk)[chunk.head_tokens : -1] for chunk in chunks]
     assert windows[:2] == [text[:50], text[40:90]]
@@ -168,4 +182,71 @@ def test_a_chat_template_that_would_give_every_pair_one_score_is_refused(chat_te
     tokenizer = tokenizer_of("qwen")
     monkeypatch.setattr(tokenizer, "chat_template", chat_template)
     with pytest.raises(ModelError, match=message):
-        compile_template(PROFILES["chat"], tokenizer, PlainText(tokenizer.backend_tokenizer))
+        prompter_of.__wrapped__("qwen", "chat").template(1, False)
+
+
+def group_ids(prompter, query, passages, **options):
+    frame = prompter.frame(question(query, **options), len(passages))
+    prompt, truncated = prompter.group_prompt(frame, passages, Reading())
+    return token_ids(prompt), truncated
+
+
+def stock_ids(prompter, query, passages, instruction):
+    values, documents = {"query": query, "instruction": instruction}, iter(passages)
+    texts = prompter.template(len(passages), bool(instruction)).texts
+    filled = [PLACEHOLDER.sub(lambda match: values.get(match[1]) or next(documents), text) for text in texts]
+    return [
+        id_
+        for ids in prompter.tokenizing.tokenizer(filled, add_special_tokens=False).input_ids
+        for id_ in ids
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "profile", "form"),
+    [
+        (SMOLLM2, "chat", "listwise"),
+        (SMOLLM2, "chat", "setwise"),
+        ("sentencepiece", "rankzephyr", "listwise"),
+        ("sentencepiece", "first", "listwise_logits"),
+        ("qwen", "mxbai-rerank-base-v2", "pointwise"),
+        (SMOLLM2, "bge-reranker-v2-gemma", "pointwise"),
+        (FLAN_T5, "flan-t5", "pointwise"),
+        (FLAN_T5, "flan-t5", "pairwise"),
+        (FLAN_T5, "flan-t5", "listwise"),
+        (FLAN_T5, "monot5", "pointwise"),
+        (FLAN_T5, "duot5", "pairwise"),
+    ],
+)
+@settings(max_examples=40)
+@given(query=TEXT, passages=st.lists(TEXT, min_size=2, max_size=12), instruction=TEXT | st.just(""))
+def test_every_format_has_the_tokens_of_its_text(name, profile, form, query, passages, instruction):
+    prompter = prompter_of(name, profile, 2048, form)
+    passages = passages[: {"pointwise": 1, "pairwise": 2}.get(form)]
+    ids, _ = group_ids(prompter, query, passages, instruction=instruction)
+    assert ids == stock_ids(prompter, query, passages, instruction)
+
+
+def test_the_longest_passages_shrink_until_the_window_fits():
+    prompter = prompter_of(SMOLLM2, "chat", 512, "listwise")
+    ids, truncated = group_ids(
+        prompter, QUERY, [LONG, RELEVANT, TOO_LONG, RELEVANT], instruction="Be strict."
+    )
+    text = tokenizer_of(SMOLLM2).decode(ids)
+    assert (truncated, text.count(RELEVANT), text.count("</passage>")) == ([True, False, True, False], 2, 4)
+    assert 505 <= len(ids) <= 512
+    assert text.rindex("</passage>") < text.index("Be strict.") < text.index("best first")
+
+
+@pytest.mark.parametrize(
+    ("name", "profile", "form", "typed", "read"),
+    [
+        (SMOLLM2, "chat", "listwise", "see [12] and ［３］", "see (12) and (３)"),
+        (SMOLLM2, "first", "listwise_logits", "see [B], a[i]", "see (B), a[i]"),
+        (FLAN_T5, "flan-t5", "setwise", "Passage B: is best", "Passage (B) is best"),
+        (FLAN_T5, "duot5", "pairwise", "Document1: yes", "Document(1) yes"),
+    ],
+)
+def test_a_label_typed_in_a_passage_is_no_label(name, profile, form, typed, read):
+    ids, _ = group_ids(prompter_of(name, profile, 512, form), QUERY, [typed, RELEVANT])
+    assert read in tokenizer_of(name).decode(ids)

@@ -2,10 +2,15 @@ import pytest
 from transformers import AutoTokenizer
 
 from rerankq.models.scripts import Literacy
+from rerankq.ranking.protocol import Passage
 from tests.support.texts import IRRELEVANT, QUERY, RELEVANT, RUSSIAN, RUSSIAN_QUERY
 from tests.support.tiny_models import MINILM, MULTILINGUAL, SMOLLM2
 
 ENGLISH = [RELEVANT, IRRELEVANT, "Bake the loaf for forty minutes."]
+
+
+def can_read(literacy, query, texts):
+    return literacy.can_read(query, list(map(Passage, texts)))
 
 
 def literacy_of(name):
@@ -33,7 +38,7 @@ def minilm():
     ],
 )
 def test_an_english_model_cannot_read_other_scripts(minilm, query, passages):
-    assert not minilm.can_read(query, passages)
+    assert not can_read(minilm, query, passages)
 
 
 @pytest.mark.parametrize(
@@ -51,15 +56,15 @@ def test_an_english_model_cannot_read_other_scripts(minilm, query, passages):
     ],
 )
 def test_accents_code_emoji_and_a_few_foreign_words_are_no_obstacle(minilm, query, passages):
-    assert minilm.can_read(query, passages)
+    assert can_read(minilm, query, passages)
 
 
 def test_other_vocabularies():
-    assert literacy_of(MULTILINGUAL).can_read(RUSSIAN_QUERY, RUSSIAN)
-    assert not literacy_of(SMOLLM2).can_read(RUSSIAN_QUERY, RUSSIAN)
+    assert can_read(literacy_of(MULTILINGUAL), RUSSIAN_QUERY, RUSSIAN)
+    assert not can_read(literacy_of(SMOLLM2), RUSSIAN_QUERY, RUSSIAN)
 
 
 def test_a_user_can_say_what_a_model_reads():
-    assert Literacy.named(["any"]).can_read(RUSSIAN_QUERY, RUSSIAN)
-    assert Literacy.named(["Cyrillic"]).can_read(RUSSIAN_QUERY, RUSSIAN)
-    assert not Literacy.named(["Cyrillic"]).can_read(QUERY, ENGLISH)
+    assert can_read(Literacy.named(["any"]), RUSSIAN_QUERY, RUSSIAN)
+    assert can_read(Literacy.named(["Cyrillic"]), RUSSIAN_QUERY, RUSSIAN)
+    assert not can_read(Literacy.named(["Cyrillic"]), QUERY, ENGLISH)

@@ -1,23 +1,14 @@
-import time
-
 import orjson
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rerankq import Request, Result
+from rerankq import Result
 from rerankq.ranking.pool import probability
-from rerankq.ranking.protocol import Urgency
-from tests.support.fakes import TableScorer, cascade
+from tests.support.fakes import TableScorer, cascade, rank
 from tests.support.helpers import order
 
 FAST = {"a": -3, "b": 1, "c": 2, "d": 3}
-
-
-async def rank(pipeline, documents="abcd", seconds=None, **fields):
-    now = time.monotonic()
-    urgency = Urgency(now, None if seconds is None else now + seconds)
-    return await pipeline.rank(Request(query="q", documents=list(documents), **fields), urgency)
 
 
 async def test_a_result_has_every_field():

@@ -123,6 +123,14 @@ class TestRedis:
         assert redis.client.info("commandstats")["cmdstat_mget"]["calls"] == 1
         assert all(0 < redis.client.ttl(key) <= 60 for key in redis.client.scan_iter())
 
+    async def test_a_burst_of_look_ups_all_hit(self, redis):
+        store = RedisStore(redis.url, 60, timeout_s=20)
+        await scored(ScoreCache(100, 60, store), "a")
+        await eventually(redis.client.dbsize)
+        sheets = await asyncio.gather(*(scored(ScoreCache(100, 60, store), "a") for _ in range(300)))
+        await store.close()
+        assert sum(sheet.cached for sheet in sheets) == 300
+
     async def test_a_damaged_entry_is_a_miss(self, redis, store):
         await scored(ScoreCache(100, 60, store), "a")
         [key] = await eventually(redis.client.keys)

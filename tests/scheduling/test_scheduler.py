@@ -26,7 +26,7 @@ class GatedEngine:
         self.gate.wait()
         if POISON in tokens:
             raise RuntimeError("out of memory")
-        return tokens
+        return [[token] for token in tokens]
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ async def submit(engine, runner):
     async def score(tokens, traffic):
         job = Job(runner, [Prompt(b"", bytes([n, 0, 0, 0])) for n in tokens], Urgency(0), traffic, share=True)
         await scheduler.run(job)
-        return [pair.logit for pair in job.pairs]
+        return [pair.logits[0] for pair in job.pairs]
 
     yield lambda *tokens, traffic=Traffic.LIVE: asyncio.create_task(score(tokens, traffic))
     engine.gate.set()

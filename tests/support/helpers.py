@@ -2,6 +2,10 @@ import asyncio
 import time
 
 from rerankq import Config, Reranker
+from rerankq.config import ModelConfig, StageConfig
+from rerankq.models.local.host import Host
+from rerankq.models.local.loading import load_model
+from rerankq.models.local.scorer import LocalScorer
 from rerankq.ranking.protocol import Question
 
 
@@ -16,6 +20,18 @@ def order(result):
 def reranker_with(model, stage=None, **settings):
     pipelines = {"default": {"stages": [{"use": "model", **(stage or {})}]}}
     return Reranker(Config(models={"model": model}, pipelines=pipelines, **settings))
+
+
+def local_host(profiles=None, **settings):
+    """A loaded model, for calling its engine directly."""
+    config = ModelConfig(**settings)
+    return Host(config, load_model(config, profiles), scheduler=None, share_pairs=False)
+
+
+def local_scorer(**settings):
+    """A scorer and its engine."""
+    host = local_host(**settings)
+    return LocalScorer(host, StageConfig(use="model")), host.model.runner.engine
 
 
 async def eventually(condition, seconds=30):

@@ -8,6 +8,7 @@ from rerankq.config import DEFAULT_MODEL as MINILM
 from rerankq.models.profiles import PROFILES
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FLAN_T5 = "google/flan-t5-small"
 MULTILINGUAL = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
 
 # Weights this large make a wrong mask or position move a logit far past any tolerance.
@@ -83,7 +84,7 @@ def save_tiny_model(name, folder, seed=0):
 
 
 def chat_prompt(tokenizer, query, passage, instruction=""):
-    turn = PROFILES["chat"].parts[0].format(query=query, document=passage, instruction=instruction)
+    turn = PROFILES["chat"].pointwise.prompt[0].format(query=query, document=passage, instruction=instruction)
     messages = [{"role": "user", "content": turn}]
     return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
 

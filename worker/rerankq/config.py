@@ -21,9 +21,20 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 from rerankq.decoding import Limits
 from rerankq.errors import ConfigError
 from rerankq.messages import Fraction
+from rerankq.prompt_formats import Mode, Profile, Readout
 
 DEFAULT_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TOPIC_NAME = "[A-Za-z0-9._-]{1,249}"
+
+MAX_ALL_PAIRS_DEPTH = 100
+LOCAL_ONLY = {"device", "precision", "batch_tokens"}
+REMOTE_ONLY = {"api_key", "tokenizer", "max_qps", "max_retries", "timeout_seconds", "params"}
+MODE_KEYS = {
+    "pointwise": {"max_chunks_per_doc", "fallback_score"},
+    "listwise": {"window_size", "stride", "sweeps"},
+    "pairwise": {"all_pairs", "top_k"},
+    "setwise": {"set_size", "top_k"},
+}
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 TopicName = Annotated[str, Field(pattern=f"^{TOPIC_NAME}$")]
@@ -31,6 +42,12 @@ TopicName = Annotated[str, Field(pattern=f"^{TOPIC_NAME}$")]
 
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    def _refuse(self, keys: set[str], where: str) -> None:
+        """A key that would have no effect is a mistake, like an unknown one."""
+        for key in sorted(keys):
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"'{key}' does not apply to {where}")
 
 
 class KafkaConfig(_Section):
@@ -87,29 +104,78 @@ class CacheConfig(_Section):
 class ModelConfig(_Section):
     model: str = DEFAULT_MODEL
     revision: str | None = None
-    device: str = "auto"
-    precision: Precision = "auto"
     profile: str | None = None
-    batch_tokens: PositiveInt | None = None
+    context_tokens: PositiveInt | None = None
+    max_concurrency: PositiveInt = 16
     scripts: list[str] | None = None
     self_check: bool = True
+
+    device: str = "auto"
+    precision: Precision = "auto"
+    batch_tokens: PositiveInt | None = None
+
+    base_url: Annotated[str, Field(pattern="^https?://")] | None = None
+    api_key: SecretStr | None = None
+    tokenizer: str | None = None
+    max_qps: PositiveFloat | None = None
+    max_retries: int = Field(default=2, ge=0)
+    timeout_seconds: PositiveFloat = 30
+    params: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _is_local_or_remote(self) -> Self:
+        if self.base_url and "model" not in self.model_fields_set:
+            raise ValueError("'base_url' needs 'model', the name that the server knows")
+        if self.base_url:
+            self._refuse(LOCAL_ONLY, "a model with a base_url")
+        else:
+            self._refuse(REMOTE_ONLY, "a model with no base_url")
+        return self
 
 
 class StageConfig(_Section):
     use: str
     name: str = ""
-    mode: Literal["pointwise"] = "pointwise"
+    mode: Mode = "pointwise"
+    readout: Readout | None = None
     depth: PositiveInt | None = None
     hint: str | list[str] = []
     max_query_tokens: PositiveInt = 256
     max_document_tokens: PositiveInt = 512
-    max_chunks_per_doc: PositiveInt = 1
     other_languages: str | None = None
 
+    max_chunks_per_doc: PositiveInt = 1
+    fallback_score: Fraction | None = None
+    window_size: int = Field(default=20, ge=2, le=100)
+    stride: PositiveInt = 10
+    sweeps: PositiveInt = 1
+    all_pairs: bool = False
+    top_k: PositiveInt = 10
+    set_size: int = Field(default=4, ge=2, le=100)
+
     @model_validator(mode="after")
-    def _name_after_model(self) -> Self:
+    def _suits_its_mode(self) -> Self:
         self.name = self.name or self.use
+        self._refuse(set().union(*MODE_KEYS.values()) - MODE_KEYS[self.mode], f"a {self.mode} stage")
+        if "stride" not in self.model_fields_set and self.mode == "listwise":
+            self.stride = min(self.stride, self.window_size // 2)
+        if self.stride > self.window_size:
+            raise ValueError("'stride' may not exceed 'window_size', or candidates would be skipped")
+        if self.all_pairs:
+            self._refuse({"top_k"}, "all_pairs")
+            self.depth = self.depth or MAX_ALL_PAIRS_DEPTH
+            if self.depth > MAX_ALL_PAIRS_DEPTH:
+                raise ValueError(
+                    f"all_pairs grows with the square of 'depth', so that is {MAX_ALL_PAIRS_DEPTH} at most"
+                )
         return self
+
+    @property
+    def group_size(self) -> int:
+        """The most passages in one prompt."""
+        return {"pointwise": 1, "pairwise": 2, "setwise": self.set_size, "listwise": self.window_size}[
+            self.mode
+        ]
 
     @property
     def models(self) -> list[str]:
@@ -124,10 +190,17 @@ class PipelineConfig(_Section):
     min_score_ratio: Fraction | None = None
 
     @model_validator(mode="after")
-    def _tell_stages_apart(self) -> Self:
+    def _has_coherent_stages(self) -> Self:
         if len({stage.name for stage in self.stages}) < len(self.stages):
             raise ValueError("two stages have the same name; give one a 'name' of its own")
+        if self.floor_stage is None:
+            self._refuse({"min_score", "min_score_ratio"}, "a pipeline with no pointwise stage")
         return self
+
+    @property
+    def floor_stage(self) -> str | None:
+        """The name of the last pointwise stage, whose scores the floor goes by."""
+        return next((stage.name for stage in reversed(self.stages) if stage.mode == "pointwise"), None)
 
 
 class Config(BaseSettings):
@@ -139,6 +212,7 @@ class Config(BaseSettings):
     worker: WorkerConfig = WorkerConfig()
     limits: Limits = Limits()
     cache: CacheConfig = CacheConfig()
+    profiles: dict[str, Profile] = {}
     models: dict[str, ModelConfig] = {}
     pipelines: dict[str, PipelineConfig] = {}
 

@@ -7,13 +7,13 @@ ruins a good first-stage order.
 import functools
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
 from tokenizers import Tokenizer
 
 from rerankq.errors import ModelError
+from rerankq.ranking.protocol import Passage
 
 MIN_TOKENS_PER_SCRIPT = 1000
 MIN_SHARE_PER_SCRIPT = 0.05
@@ -61,11 +61,12 @@ class Literacy:
         is_multilingual = len(scripts - {"HIRAGANA", "KATAKANA"}) >= MULTILINGUAL_SCRIPTS
         return cls(None if is_multilingual else scripts)
 
-    def can_read(self, query: str, passages: Iterable[str]) -> bool:
+    def can_read(self, query: str, passages: list[Passage]) -> bool:
         """False where most of the passages, or the query and passages together, are in unknown scripts."""
         if self.scripts is None:
             return True
-        shares = [self._unreadable_share(text, self.scripts) for text in passages]
+        sample = passages[:: len(passages) // SAMPLED_PASSAGES + 1]
+        shares = [self._unreadable_share(passage.text, self.scripts) for passage in sample]
         of_passages = sum(shares) / max(len(shares), 1)
         return of_passages <= 0.5 and self._unreadable_share(query, self.scripts) + of_passages < 1
 

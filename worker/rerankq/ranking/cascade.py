@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from rerankq.config import PipelineConfig
 from rerankq.messages import Latency, Ranked, Request, Result
 from rerankq.ranking.floor import Floor
-from rerankq.ranking.pointwise import PointwiseStage, StageOutcome
 from rerankq.ranking.pool import Candidate, candidates_of
 from rerankq.ranking.protocol import Urgency
+from rerankq.ranking.stage import Stage, StageOutcome
 
 # Time kept for later stages, over what they would need on an idle device.
 RESERVE_FACTOR = 2
@@ -17,9 +17,13 @@ RESERVE_FACTOR = 2
 @dataclass(frozen=True)
 class Cascade:
     config: PipelineConfig
-    stages: list[PointwiseStage]
+    stages: list[Stage]
 
     async def rank(self, request: Request, urgency: Urgency) -> Result:
+        floor = self._floor(request)
+        if floor.is_set and self.config.floor_stage is None:
+            message = "min_score and min_score_ratio need a pointwise stage, and this pipeline has none"
+            return Result.refusing(request, "invalid_request", message)
         started = time.monotonic()
         order, blank = candidates_of(request.documents)
         outcomes: list[StageOutcome] = []
@@ -28,8 +32,11 @@ class Cascade:
             outcomes.append(outcome)
             order = outcome.order
 
-        judge = outcomes[-1]
-        kept, no_evidence = self._floor(request).apply(order + blank, judge.report.name, not judge.shortfall)
+        kept, no_evidence = order + blank, None
+        if floor.is_set:
+            judge = next(outcome for outcome in outcomes if outcome.report.name == self.config.floor_stage)
+            kept, no_evidence = floor.apply(kept, judge.report.name, finished=not judge.shortfall)
+        replies = sum(outcome.replies for outcome in outcomes)
         scored_by = next(
             (outcome.report.name for outcome in reversed(outcomes) if outcome.report.scored), None
         )
@@ -44,6 +51,7 @@ class Cascade:
                 for candidate in kept[: request.top_n or None]
             ],
             no_evidence=no_evidence if request.documents else True,
+            repair_rate=sum(outcome.report.repaired for outcome in outcomes) / max(replies, 1),
             stages=[outcome.report for outcome in outcomes],
             warnings=sorted({warning for outcome in outcomes for warning in outcome.warnings}),
             latency_ms=Latency.of(started - urgency.sent_at, time.monotonic() - started),
@@ -56,7 +64,7 @@ class Cascade:
         )
 
 
-def _leaving_time_for(later: list[PointwiseStage], order: list[Candidate], urgency: Urgency) -> Urgency:
+def _leaving_time_for(later: list[Stage], order: list[Candidate], urgency: Urgency) -> Urgency:
     """Bring a stage's deadline forward by what the later stages need, up to an equal share each."""
     if urgency.deadline is None or not later:
         return urgency

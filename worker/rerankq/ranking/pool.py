@@ -27,10 +27,10 @@ def candidates_of(documents: list[Document]) -> tuple[list[Candidate], list[Cand
     return readable, blank
 
 
-def reorder(order: list[Candidate], logits: Mapping[int, float]) -> list[Candidate]:
+def reorder(order: list[Candidate], values: Mapping[int, float]) -> list[Candidate]:
     """Sort the scored positions' candidates among those positions. Ties and the unscored stay put."""
-    places = sorted(logits)
-    best_first = sorted(places, key=lambda place: -logits[place])
+    places = sorted(values)
+    best_first = sorted(places, key=lambda place: -values[place])
     reordered = list(order)
     for place, source in zip(places, best_first, strict=True):
         reordered[place] = order[source]
@@ -39,4 +39,4 @@ def reorder(order: list[Candidate], logits: Mapping[int, float]) -> list[Candida
 
 def probability(logit: float) -> float:
     """The sigmoid, in a form that cannot overflow."""
-    return 1 / (1 + math.exp(-max(logit, -700)))
+    return 1 / (1 + math.exp(-logit)) if logit > -600 else 0.0

@@ -31,7 +31,8 @@ class Passage(NamedTuple):
 
 
 class Score(NamedTuple):
-    logit: float
+    value: float
+    """Finite. A logit, or in [0, 1] where its scorer `gives_probabilities`."""
     truncated: bool = False
     query_truncated: bool = False
 
@@ -44,18 +45,33 @@ class Scoresheet:
     passages: list[Passage]
     urgency: Urgency
     scores: dict[int, Score] = field(default_factory=dict)
-    """By position in `passages`. Logits are finite."""
+    """By position in `passages`."""
+    unusable: list[int] = field(default_factory=list)
+    """The positions whose replies could not be salvaged."""
     cached: int = 0
     calls: int = 0
+    replies: int = 0
+    """Replies that had to be interpreted. `repaired` of them needed repair, or were unusable."""
+    repaired: int = 0
+    failed_in_a_row: int = 0
     failure: Reason | None = None
 
     def unscored(self) -> list[int]:
         return [position for position in range(len(self.passages)) if position not in self.scores]
 
 
-class Scorer(Protocol):
-    """A model that scores each passage on its own."""
+@dataclass(slots=True)
+class Comparison:
+    """Some of a sheet's passages, shown to a judge together."""
 
+    positions: list[int]
+    weights: list[float] | None = None
+    """The judge's answer: a logit, or the like, for each passage. Higher is better."""
+    truncated: list[bool] = field(default_factory=list)
+    query_truncated: bool = False
+
+
+class Model(Protocol):
     @property
     def name(self) -> str:
         """name@revision"""
@@ -66,8 +82,15 @@ class Scorer(Protocol):
     def can_read(self, query: str, passages: list[Passage]) -> bool:
         """Whether the model knows the script that this text is written in."""
 
+
+class Scorer(Model, Protocol):
+    """A model that scores each passage on its own."""
+
+    @property
+    def gives_probabilities(self) -> bool: ...
+
     def expected_seconds(self, passages: list[Passage]) -> float:
-        """About how long scoring would take on an idle device."""
+        """About how long scoring would take with no other work about."""
 
     async def score(self, sheet: Scoresheet) -> None:
         """Fill in the sheet's unscored passages, earliest first.
@@ -75,3 +98,13 @@ class Scorer(Protocol):
         May return with some left, when the deadline cannot be met or `sheet.failure` says why.
         When cancelled, leaves on the sheet what was scored until then.
         """
+
+
+class Judge(Model, Protocol):
+    """A model that compares passages."""
+
+    def expected_seconds(self, passages: list[Passage]) -> float:
+        """About how long one comparison of these passages would take with no other work about."""
+
+    async def compare(self, sheet: Scoresheet, comparisons: list[Comparison]) -> None:
+        """Fill in the comparisons, earliest first, and count on the sheet. May leave some, as `score` may."""

@@ -9,6 +9,8 @@ from rerankq.scheduling.jobs import Job, Pair, Runner
 
 # A batch may take this much longer than predicted and still end before its deadlines.
 SAFETY_FACTOR = 1.15
+# A batch this empty takes one more prompt of any length, so that steps of replies ride along with it.
+NEARLY_EMPTY = 0.125
 
 
 @dataclass
@@ -28,7 +30,10 @@ class Batch:
         while pair := job.next_pair():
             tokens = self.tokens + head_tokens + pair.tokens
             ends_at = now + SAFETY_FACTOR * self.runner.speed.seconds(tokens)
-            if self.pairs and (tokens > self.runner.batch_tokens or ends_at > self.deadline):
+            is_full = (
+                tokens > self.runner.batch_tokens and self.tokens > NEARLY_EMPTY * self.runner.batch_tokens
+            )
+            if is_full or ends_at > self.deadline:
                 return False
             # Without a fresh measurement, one slow spell could shut every later pair out for good.
             is_probe = not self.pairs and self.runner.speed.is_stale and now < job.deadline

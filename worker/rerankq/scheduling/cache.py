@@ -53,6 +53,7 @@ class CachedScorer:
     def __init__(self, scorer: Scorer, fingerprint: str, cache: ScoreCache) -> None:
         self.name = scorer.name
         self.takes_instruction = scorer.takes_instruction
+        self.gives_probabilities = scorer.gives_probabilities
         self.can_read = scorer.can_read
         self.expected_seconds = scorer.expected_seconds
         self._scorer = scorer

@@ -5,12 +5,37 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rerankq.ranking.protocol import Urgency
 from rerankq.scheduling.speed import Speed
 
 TOKEN_BYTES = 4
+
+
+class Reading(NamedTuple):
+    """What to read from a language model. A classifier just gives its labels' logits."""
+
+    answer_ids: tuple[int, ...] = ()
+    """The tokens whose logits are wanted."""
+    reply_ids: tuple[int, ...] = ()
+    """What an encoder-decoder has already written of its reply."""
+
+
+@dataclass(slots=True, eq=False)
+class Memory:
+    """What an engine keeps between the steps of a reply that is being written."""
+
+    capacity: int
+    """The most tokens that it will have to hold."""
+    tokens: int = 0
+    favourite: int | None = None
+    """The token that the model would write next, given a free choice."""
+    state: dict[object, Any] = field(default_factory=dict)
+
+    def advance(self, step: "Prompt", favourite: int) -> None:
+        self.tokens += step.tokens
+        self.favourite = favourite
 
 
 class Prompt(NamedTuple):
@@ -19,6 +44,13 @@ class Prompt(NamedTuple):
     head: bytes
     """The part up to the passage, which is the same for all of a query's prompts."""
     tail: bytes
+    reading: Reading = Reading()
+    memory: Memory | None = None
+    """Set on a step of a reply. The tokens then continue those that it holds."""
+
+    @property
+    def tokens(self) -> int:
+        return self.head_tokens + self.tail_tokens
 
     @property
     def head_tokens(self) -> int:
@@ -36,8 +68,8 @@ class Engine(Protocol):
     def shares_heads(self) -> bool:
         """Whether neighbouring prompts with the same head pay for it once."""
 
-    def run(self, prompts: Sequence[Prompt]) -> list[float]:
-        """One forward pass, giving a logit for each prompt. Blocks."""
+    def run(self, prompts: Sequence[Prompt]) -> list[list[float]]:
+        """One forward pass, giving the logits that each prompt asks for. Blocks."""
 
 
 @dataclass(eq=False)
@@ -67,7 +99,7 @@ class Pair:
     tokens: int
     jobs: list["Job"] = field(default_factory=list)
     taken_by: "Job | None" = None
-    logit: float | None = None
+    logits: list[float] | None = None
 
 
 class Job:
@@ -100,13 +132,17 @@ class Job:
             self.tokens_served += pair.tokens
         return None
 
+    def paid_for(self) -> set[Pair]:
+        """The pairs that ran for this job, rather than for one that it shared them with."""
+        return {pair for pair in self.pairs if pair.taken_by is self}
+
     def cut(self) -> None:
         """Give up the pairs that are not yet under way."""
         self._end = self._served
         self.settle()
 
     def settle(self) -> None:
-        while self._settled < self._end and self.pairs[self._settled].logit is not None:
+        while self._settled < self._end and self.pairs[self._settled].logits is not None:
             self._settled += 1
         if self._settled >= self._end:
             self.finished.set()
@@ -120,7 +156,7 @@ class Job:
 
     def _pair_for(self, prompt: Prompt, known: dict[Prompt, Pair]) -> Pair:
         if (pair := known.get(prompt)) is None:
-            tokens = prompt.tail_tokens + (0 if self.runner.engine.shares_heads else prompt.head_tokens)
+            tokens = prompt.tail_tokens if self.runner.engine.shares_heads else prompt.tokens
             pair = known[prompt] = Pair(prompt, tokens)
         pair.jobs.append(self)
         return pair

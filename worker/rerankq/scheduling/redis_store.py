@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable
 from typing import TypeVar
 
-from redis.asyncio import Redis
+from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
@@ -31,9 +31,11 @@ T = TypeVar("T")
 class RedisStore:
     def __init__(self, url: str, ttl_seconds: float, timeout_s: float) -> None:
         try:
-            self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 1))
+            pool = BlockingConnectionPool.from_url(url, retry=Retry(NoBackoff(), 1))
         except ValueError:
             raise ConfigError("cache.redis_url should look like redis://host:6379/0") from None
+        self._redis = Redis.from_pool(pool)
+        self._answered_at = 0.0
         self._ttl_ms = math.ceil(ttl_seconds * 1000)
         self._timeout_s = timeout_s
         self._resting_until = 0.0
@@ -68,15 +70,19 @@ class RedisStore:
         write.add_done_callback(self._writes.discard)
 
     async def _attempt(self, call: Awaitable[T], timeout_s: float) -> T | None:
+        started = time.monotonic()
         try:
             async with asyncio.timeout(timeout_s):
                 reply = await call
         except (RedisError, OSError) as error:
-            # A look-up that a tight deadline cut short says nothing about the server.
-            if not isinstance(error, TimeoutError) or timeout_s >= min(self._timeout_s, WRITE_TIMEOUT_S):
+            # Neither a tight deadline nor a queue for connections says anything about the server.
+            had_its_time = not isinstance(error, TimeoutError) or timeout_s >= min(
+                self._timeout_s, WRITE_TIMEOUT_S
+            )
+            if had_its_time and self._answered_at < started:
                 self._rest(error)
             return None
-        self._is_failing = False
+        self._is_failing, self._answered_at = False, time.monotonic()
         return reply
 
     def _rest(self, error: Exception) -> None:
@@ -90,4 +96,4 @@ def _decode(value: object) -> Score | None:
     if not isinstance(value, bytes) or len(value) != ENCODING.size:
         return None
     score = Score(*ENCODING.unpack(value))
-    return score if math.isfinite(score.logit) else None
+    return score if math.isfinite(score.value) else None

@@ -42,31 +42,33 @@ class Scheduler:
             batch = fill_batch(lane.jobs, time.monotonic(), device_share)
             if batch.pairs:
                 self._lanes.charge(lane, await self._run(batch))
+                # Requests that are writing replies ask for their next steps now, in time to share a batch.
+                await asyncio.sleep(0)
 
     async def _run(self, batch: Batch) -> float:
         started = time.monotonic()
         prompts = [pair.prompt for pair in batch.pairs]
-        logits = [math.nan] * len(prompts)
+        logits = [[math.nan]] * len(prompts)
         if not self._is_closed:
             loop = asyncio.get_running_loop()
             logits = await loop.run_in_executor(self.device_thread, _run_apart, batch.runner.engine, prompts)
         seconds = time.monotonic() - started
         batch.runner.speed.observe(batch.tokens, seconds)
-        for pair, logit in zip(batch.pairs, logits, strict=True):
-            pair.logit = logit
+        for pair, own in zip(batch.pairs, logits, strict=True):
+            pair.logits = own
         for job in {job for pair in batch.pairs for job in pair.jobs}:
             job.settle()
         return seconds
 
 
-def _run_apart(engine: Engine, prompts: Sequence[Prompt]) -> list[float]:
+def _run_apart(engine: Engine, prompts: Sequence[Prompt]) -> list[list[float]]:
     """Run a batch, halving it on failure, so that a prompt that cannot run gets NaN and harms no other."""
     try:
         return engine.run(prompts)
     except Exception as error:
         if len(prompts) == 1:
             log.error("the model failed on a pair", error=without_message(error))
-            return [math.nan]
+            return [[math.nan]]
     # Outside the handler, whose traceback would keep the failed pass's memory alive.
     half = len(prompts) // 2
     return _run_apart(engine, prompts[:half]) + _run_apart(engine, prompts[half:])

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from tokenizers import Tokenizer
 
@@ -26,12 +27,12 @@ class Slot:
     trail: str = ""
     anchored: bool = False
     """Whether other text comes before `lead`."""
-    lead_tokens: int = 0
+    lead_ids: tuple[int, ...] = ()
     trail_ids: tuple[int, ...] = ()
 
     @property
     def own_tokens(self) -> int:
-        return self.lead_tokens + len(self.trail_ids)
+        return len(self.lead_ids) + len(self.trail_ids)
 
 
 def control_tokens(tokenizer: Tokenizer) -> dict[int, str]:
@@ -56,15 +57,14 @@ class PlainText:
         self._anchor_tokens = len(self._encode([ANCHOR])[0])
         # Some vocabularies hold their control tokens as ordinary pieces too, so the ids are checked.
         self._control_tokens = control_tokens(stock)
-        self._control_ids = frozenset(self._control_tokens)
+        self.control_ids = frozenset(self._control_tokens)
 
     def slot(self, name: str, lead: str, trail: str, anchored: bool) -> Slot:
-        bare = Slot(name, lead, anchored=anchored)
-        lead_tokens = len(self._encode_in(bare, [""])[0]) if lead.strip(" ") else 0
-        # A space before the text joins its first word.
-        lead_tokens -= bool(lead_tokens) and lead.endswith(" ")
+        # The lead's own tokens are those that do not depend on the text after it.
+        one, other = self._encode_in(Slot(name, lead, anchored=anchored), ["the", "of"])
+        lead_ids = tuple(a for a, _ in takewhile(lambda ids: ids[0] == ids[1], zip(one, other, strict=False)))
         trail_ids = self._encode_in(Slot(name, anchored=True), [trail])[0]
-        return Slot(name, lead, trail, anchored, lead_tokens, tuple(trail_ids))
+        return Slot(name, lead, trail, anchored, lead_ids, tuple(trail_ids))
 
     def fill(self, slot: Slot, texts: Sequence[str], max_tokens: int) -> list[list[int]]:
         """The ids of each text between the slot's lead and trail.
@@ -87,18 +87,16 @@ class PlainText:
         anchor, skip = (ANCHOR, self._anchor_tokens) if slot.anchored else ("", 0)
         encoded = self._encode([f"{anchor}{slot.lead}{text}{slot.trail}" for text in texts])
         return [
-            ids[skip:] if self._control_ids.isdisjoint(ids) else self._spelt(ids[skip:]) for ids in encoded
+            ids[skip:] if self.control_ids.isdisjoint(ids) else self._spelt(ids[skip:]) for ids in encoded
         ]
 
     def _spelt(self, ids: list[int]) -> list[int]:
         """Replace each control token with the tokens of its characters."""
         spellings = {
             id_: [piece for ids in self._encode(list(self._control_tokens[id_])) for piece in ids]
-            for id_ in self._control_ids.intersection(ids)
+            for id_ in self.control_ids.intersection(ids)
         }
-        return [
-            piece for id_ in ids for piece in spellings.get(id_, (id_,)) if piece not in self._control_ids
-        ]
+        return [piece for id_ in ids for piece in spellings.get(id_, (id_,)) if piece not in self.control_ids]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         return [

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from rerankq.models.packing import Plan
+from rerankq.models.local.modular import ModularClassifier
+from rerankq.models.local.packing import Plan
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Readout:
     pool: Callable[[torch.Tensor, Plan], torch.Tensor]
     """From the body's output to one row for each prompt."""
     head: nn.Module
-    """From [prompts, 1, hidden] to the labels' logits."""
+    """From [prompts, 1, hidden] to the labels' logits, or the vocabulary's."""
     first_position: int = 0
 
 
@@ -86,6 +87,10 @@ def _modernbert(model: Any) -> Readout:
     return Readout(pool, nn.Sequential(model.head, model.classifier))
 
 
+def _modular(model: Any) -> Readout:
+    return Readout(_mean if model.pooling == "mean" else _first_token, model.head)
+
+
 def _llama(model: Any) -> Readout:
     layers = model.base_model.layers
     layers[-1] = _LastDecoderLayer(layers[-1])
@@ -97,6 +102,15 @@ def first_position(config: Any) -> int:
     return config.pad_token_id + 1 if config.model_type in ("roberta", "xlm-roberta", "camembert") else 0
 
 
+def architecture_of(model: Any) -> str:
+    return type(model.base_model if isinstance(model, ModularClassifier) else model).__name__
+
+
+def token_types(config: Any, in_tail: torch.Tensor, tail_type: int) -> dict[str, torch.Tensor]:
+    has_types = getattr(config, "type_vocab_size", 0) > tail_type > 0
+    return {"token_type_ids": in_tail * tail_type} if has_types else {}
+
+
 # Each prepares a model in place, after which its stock forward pass no longer works.
 PACKABLE: dict[str, Callable[[Any], Readout]] = {
     "BertForSequenceClassification": _bert,
@@ -104,6 +118,7 @@ PACKABLE: dict[str, Callable[[Any], Readout]] = {
     "RobertaForSequenceClassification": _roberta,
     "XLMRobertaForSequenceClassification": _roberta,
     "ModernBertForSequenceClassification": _modernbert,
+    "ModernBertModel": _modular,
     "GemmaForCausalLM": _llama,
     "LlamaForCausalLM": _llama,
     "MistralForCausalLM": _llama,

@@ -1,4 +1,4 @@
-"""Compiles a profile's prompt into fixed token ids and slots for users' text.
+"""Compiles a prompt into fixed token ids and slots for users' text.
 
 Filling the slots gives the ids that tokenizing the whole prompt would. That holds because each slot
 reaches out to a seam that no token crosses: the end of a word, or the edge of a control token.
@@ -6,16 +6,16 @@ reaches out to a seam that no token crosses: the end of a word, or the edge of a
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerBase
 
 from rerankq.errors import ModelError
-from rerankq.models.plain_text import PlainText, Slot, control_tokens
-from rerankq.models.profiles import Profile
+from rerankq.models.local.plain_text import PlainText, Slot
+from rerankq.models.user_text import PLACEHOLDER
+from rerankq.prompt_formats import PromptFormat
 
-PLACEHOLDER = re.compile(r"\{(query|document|instruction)\}")
-_WORD_END = re.compile(r"(?<=[^\W\d_])(?=[\W\d_])")
+_WORD_END = re.compile(r"(?<=[^\W_])(?=[\W_])")
 
 Piece = tuple[int, ...] | Slot
 
@@ -28,16 +28,16 @@ class Template:
     tail_type: int = 0
     """The token type of the passage and what follows it."""
 
+    @property
+    def slots(self) -> list[Slot]:
+        return [piece for piece in self.pieces if isinstance(piece, Slot)]
 
-def compile_template(profile: Profile, tokenizer: PreTrainedTokenizerBase, plain: PlainText) -> Template:
-    if profile.kind == "classifier":
-        return _pair_layout(tokenizer.backend_tokenizer)
-    texts = (_in_chat(profile.parts[0], tokenizer),) if profile.in_chat_template else profile.parts
-    pieces = [piece for text in texts for piece in _split(text, tokenizer.backend_tokenizer, plain)]
-    return Template(tuple(pieces), texts)
+    @property
+    def own_tokens(self) -> int:
+        return sum(piece.own_tokens if isinstance(piece, Slot) else len(piece) for piece in self.pieces)
 
 
-def _pair_layout(tokenizer: Tokenizer) -> Template:
+def pair_layout(tokenizer: Tokenizer) -> Template:
     probe = tokenizer.encode("a", "b")
     query, document = ([i for i, owner in enumerate(probe.sequence_ids) if owner == side] for side in (0, 1))
     ids = tuple(probe.ids)
@@ -46,11 +46,25 @@ def _pair_layout(tokenizer: Tokenizer) -> Template:
     return Template(pieces, tail_type=probe.type_ids[document[0]])
 
 
-def _in_chat(turn: str, tokenizer: PreTrainedTokenizerBase) -> str:
+def compile_template(
+    form: PromptFormat, parts: list[str], tokenizer: Any, plain: PlainText, *, for_encoder: bool
+) -> Template:
+    if form.chat:
+        parts = [_in_chat(parts[0], form.system, tokenizer)]
+    texts = (*parts, tokenizer.eos_token) if for_encoder else (*parts[:-1], parts[-1] + form.reply_start)
+    pieces = [piece for text in texts for piece in _split(text, tokenizer.backend_tokenizer, plain)]
+    return Template(tuple(pieces), texts)
+
+
+def _in_chat(turn: str, system: str | None, tokenizer: Any) -> str:
     if not tokenizer.chat_template:
         raise ModelError("it has no chat template: use an instruction-tuned model, or name a profile")
+    messages = [{"role": "system", "content": system}] if system else []
     text = tokenizer.apply_chat_template(
-        [{"role": "user", "content": turn}], tokenize=False, add_generation_prompt=True, enable_thinking=False
+        [*messages, {"role": "user", "content": turn}],
+        tokenize=False,
+        add_generation_prompt=True,
+        enable_thinking=False,
     )
     if not isinstance(text, str) or text.count(turn) != 1:
         raise ModelError("its chat template drops or alters the user's message")
@@ -62,9 +76,8 @@ def _in_chat(turn: str, tokenizer: PreTrainedTokenizerBase) -> str:
 def _split(text: str, tokenizer: Tokenizer, plain: PlainText) -> list[Piece]:
     encoding = tokenizer.encode(text, add_special_tokens=False)
     tokens = list(zip(encoding.ids, encoding.offsets, strict=True))
-    controls = control_tokens(tokenizer)
     seams = {0, len(text), *(match.start() for match in _WORD_END.finditer(text))}
-    seams.update(edge for id_, span in tokens if id_ in controls for edge in span)
+    seams.update(edge for id_, span in tokens if id_ in plain.control_ids for edge in span)
 
     def fixed(start: int, end: int) -> tuple[int, ...]:
         # By where a token ends, since some tokenizers trim leading spaces from its span.

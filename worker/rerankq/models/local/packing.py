@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from rerankq.scheduling.jobs import TOKEN_BYTES, Prompt
+from rerankq.scheduling.jobs import TOKEN_BYTES, Memory, Prompt
 
 Integers = npt.NDArray[np.int64]
 
@@ -28,33 +28,34 @@ class Plan:
     key_bounds_on_device: torch.Tensor
     longest_query: int
     longest_key: int
+    memories: list[Memory] = field(default_factory=list)
+    """Where each segment continues a reply: the keys and values that come before it."""
     masks: dict[tuple[int, int, int, int], torch.Tensor] = field(default_factory=dict)
     """Kept here so that all layers use the same ones."""
 
 
 @dataclass
 class Packed:
+    """Each tensor has the shape [1, tokens]."""
+
     input_ids: torch.Tensor
     positions: torch.Tensor
     in_tail: torch.Tensor
     plan: Plan
 
 
-def pack(prompts: Sequence[Prompt], *, causal: bool, device: torch.device) -> Packed:
-    """Each tensor of tokens has the shape [1, tokens]."""
-    return _pack_with_shared_heads(prompts, device) if causal else _pack_whole(prompts, device)
-
-
-def _pack_whole(prompts: Sequence[Prompt], device: torch.device) -> Packed:
+def pack_whole(prompts: Sequence[Prompt], device: torch.device) -> Packed:
     head_lengths = np.array([prompt.head_tokens for prompt in prompts])
     lengths = head_lengths + [prompt.tail_tokens for prompt in prompts]
     positions = _count_within(lengths)
     in_tail = positions >= np.repeat(head_lengths, lengths)
     plan = _plan(lengths, lengths, None, lengths.cumsum() - lengths, device)
-    return _packed([part for prompt in prompts for part in prompt], positions, in_tail, plan, device)
+    return _packed(
+        [part for prompt in prompts for part in (prompt.head, prompt.tail)], positions, in_tail, plan, device
+    )
 
 
-def _pack_with_shared_heads(prompts: Sequence[Prompt], device: torch.device) -> Packed:
+def pack_with_shared_heads(prompts: Sequence[Prompt], device: torch.device) -> Packed:
     segments: list[bytes] = []
     heads: dict[bytes, int] = {}
     head_of: list[int] = []  # A head's own number, for a head.
@@ -79,6 +80,16 @@ def _pack_with_shared_heads(prompts: Sequence[Prompt], device: torch.device) -> 
     plan = _plan(lengths, seen_before + lengths, key_rows, (starts + lengths - 1)[is_tail], device)
     positions = _count_within(lengths) + np.repeat(seen_before, lengths)
     return _packed(segments, positions, np.repeat(is_tail, lengths), plan, device)
+
+
+def pack_continuations(steps: Sequence[Prompt], device: torch.device) -> Packed:
+    memories = [step.memory for step in steps if step.memory]
+    lengths = np.array([step.tokens for step in steps])
+    seen_before = np.array([memory.tokens for memory in memories])
+    plan = _plan(lengths, seen_before + lengths, None, lengths.cumsum() - 1, device)
+    plan.memories = memories
+    positions = _count_within(lengths) + np.repeat(seen_before, lengths)
+    return _packed([step.head + step.tail for step in steps], positions, positions >= 0, plan, device)
 
 
 def _count_within(lengths: Integers) -> Integers:

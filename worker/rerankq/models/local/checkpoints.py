@@ -1,20 +1,34 @@
 """Reads a checkpoint from the hub or a folder. No remote code and no pickles are run."""
 
+import functools
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import orjson
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 from transformers.utils.hub import cached_file
 
 from rerankq.errors import ModelError
-from rerankq.models.architectures import first_position
-from rerankq.models.profiles import Profile
+from rerankq.models.local.architectures import first_position
+from rerankq.models.local.modular import ModularClassifier, kind_of
 
 MODEL_FILES = {".safetensors", ".json", ".jinja", ".txt", ".model"}
 DEFAULT_CONTEXT_TOKENS = 512
+LOADERS = {
+    "classifier": AutoModelForSequenceClassification,
+    "causal": AutoModelForCausalLM,
+    "seq2seq": AutoModelForSeq2SeqLM,
+}
 
 
 @dataclass(frozen=True)
@@ -44,18 +58,24 @@ class Checkpoint:
 
     @property
     def architecture(self) -> str:
-        return str((self.config.architectures or [self.config.model_type])[0])
+        architecture = str((self.config.architectures or [self.config.model_type])[0])
+        return f"{architecture}ForSequenceClassification" if self._head_modules else architecture
 
-    @property
-    def context_tokens(self) -> int:
-        positions = getattr(self.config, "max_position_embeddings", DEFAULT_CONTEXT_TOKENS)
-        return int(min(positions - first_position(self.config), self.tokenizer.model_max_length))
+    def context_tokens(self, wanted: int | None) -> int:
+        """Never more than the model has positions for. T5's are relative, and so have no end."""
+        if (positions := getattr(self.config, "max_position_embeddings", None)) is None:
+            return wanted or DEFAULT_CONTEXT_TOKENS
+        return int(min(positions - first_position(self.config), wanted or self.tokenizer.model_max_length))
 
-    def load_model(self, profile: Profile, device: torch.device, dtype: torch.dtype) -> Any:
-        is_classifier = profile.kind == "classifier"
-        if is_classifier and self.config.num_labels > 2:
+    def load_model(self, kind: str, device: torch.device, dtype: torch.dtype) -> Any:
+        if self._head_modules:
+            encoder = self._load(AutoModel, dtype)
+            return ModularClassifier(encoder, self._head_modules, self._fetch).to(device).eval()
+        if kind == "classifier" and self.config.num_labels > 2:
             raise ModelError(f"it has {self.config.num_labels} labels, and a reranker has one or two")
-        loader: Any = AutoModelForSequenceClassification if is_classifier else AutoModelForCausalLM
+        return self._load(LOADERS[kind], dtype).to(device).eval()
+
+    def _load(self, loader: Any, dtype: torch.dtype) -> Any:
         model, report = loader.from_pretrained(
             self.name,
             revision=self.revision,
@@ -66,12 +86,26 @@ class Checkpoint:
         )
         if missing := sorted(report["missing_keys"]):
             raise ModelError(f"it lacks weights, which would be random: {', '.join(missing[:4])}")
-        return model.to(device).eval()
+        return model
+
+    @functools.cached_property
+    def _head_modules(self) -> list[dict[str, str]]:
+        """The sentence-transformers modules of a plain encoder that has a head of them."""
+        if not "".join(self.config.architectures or ()).endswith("Model"):
+            return []
+        try:
+            modules: list[dict[str, str]] = orjson.loads(self._fetch("modules.json").read_bytes())
+        except OSError:
+            return []
+        return modules if [kind_of(module) for module in modules[:2]] == ["Transformer", "Pooling"] else []
+
+    def _fetch(self, filename: str) -> Path:
+        return Path(str(cached_file(self.name, filename, revision=self.revision)))
 
 
 def _digest(folder: Path) -> str:
     digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
+    for path in sorted([*folder.glob("*"), *folder.glob("[0-9]_*/*")]):
         if path.suffix in MODEL_FILES:
             with path.open("rb") as file:
                 digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())

@@ -7,8 +7,13 @@ from rerankq.errors import ModelError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-# A CPU is at its fastest with batches that stay in its caches; a GPU needs large ones to be busy.
-BATCH_TOKENS = {"cpu": 1024, "cuda": 16_384}
+# A GPU needs large batches to be busy. But a live request may have to wait for a whole batch of bulk work,
+# so a large model gets smaller ones.
+MAX_GPU_BATCH_TOKENS = 16_384
+MAX_GPU_BATCH_S = 0.1
+# A CPU is near its best with small batches. Weights that outgrow its caches are read once a batch,
+# so a language model gets larger ones.
+SMALL_BATCH_TOKENS = 1024
 
 
 def choose_device(name: str) -> torch.device:
@@ -24,10 +29,18 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", int(index or 0))
 
 
-def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+def choose_dtype(precision: Precision, device: torch.device, *, overflows_fp16: bool = False) -> torch.dtype:
     """By the hardware, not the checkpoint: bf16 is several times slower than fp32 on most CPUs."""
     if precision != "auto":
         return DTYPES[precision]
     if device.type == "cpu":
         return torch.float32
-    return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    if torch.cuda.get_device_capability(device) >= (8, 0):
+        return torch.bfloat16
+    return torch.float32 if overflows_fp16 else torch.float16
+
+
+def choose_batch_tokens(device: torch.device, kind: str, seconds_per_token: float) -> int:
+    if device.type == "cpu":
+        return SMALL_BATCH_TOKENS if kind == "classifier" else 2 * SMALL_BATCH_TOKENS
+    return max(min(MAX_GPU_BATCH_TOKENS, int(MAX_GPU_BATCH_S / seconds_per_token)), SMALL_BATCH_TOKENS)

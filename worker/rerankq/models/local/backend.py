@@ -1,0 +1,45 @@
+"""Loads a local model onto its device's scheduler, and offers it to stages."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+from rerankq.config import Config, ModelConfig, StageConfig
+from rerankq.errors import ModelError
+from rerankq.models.local.devices import choose_device
+from rerankq.models.local.host import Host
+from rerankq.models.local.judge import LocalJudge
+from rerankq.models.local.loading import load_model
+from rerankq.models.local.scorer import LocalScorer
+from rerankq.scheduling.scheduler import Scheduler
+
+
+@dataclass(frozen=True)
+class LocalBackend:
+    host: Host
+
+    def scorer(self, stage: StageConfig) -> LocalScorer:
+        return LocalScorer(self.host, _read_from_logits(stage))
+
+    def judge(self, stage: StageConfig) -> LocalJudge:
+        return LocalJudge(self.host, stage if stage.mode == "listwise" else _read_from_logits(stage))
+
+
+async def open_local(
+    model: ModelConfig, config: Config, schedulers: dict[str, Scheduler], resources: AsyncExitStack
+) -> LocalBackend:
+    device = str(choose_device(model.device))
+    if device not in schedulers:
+        schedulers[device] = Scheduler()
+        resources.push_async_callback(schedulers[device].close)
+    thread = schedulers[device].device_thread
+    loaded = await asyncio.get_running_loop().run_in_executor(thread, load_model, model, config.profiles)
+    host = Host(model, loaded, schedulers[device], share_pairs=config.cache.enabled)
+    resources.callback(host.close)
+    return LocalBackend(host)
+
+
+def _read_from_logits(stage: StageConfig) -> StageConfig:
+    if stage.readout == "text":
+        raise ModelError(f"a local model's {stage.mode} answers are read from logits, not from text")
+    return stage

@@ -1,0 +1,169 @@
+"""Builds a question's prompts. Users' text is cut to fit the context; the template never is."""
+
+import functools
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rerankq.errors import ModelError
+from rerankq.models.local.plain_text import PlainText, Slot
+from rerankq.models.local.templates import Template, compile_template, pair_layout
+from rerankq.models.user_text import (
+    MIN_PASSAGE_TOKENS,
+    chunk_starts,
+    max_characters,
+    neutralised,
+    query_limit,
+    shared_limit,
+)
+from rerankq.prompt_formats import PromptFormat
+from rerankq.ranking.protocol import Question
+from rerankq.scheduling.jobs import Prompt, Reading
+
+# Generous: a token for each character of "[100] > ".
+REPLY_TOKENS_PER_LABEL = 8
+
+
+@dataclass(frozen=True)
+class Tokenizing:
+    """What all of a model's prompts have in common."""
+
+    tokenizer: Any
+    plain: PlainText
+    kind: str
+    context_tokens: int
+
+
+class Frame(NamedTuple):
+    """All of a prompt but its passages."""
+
+    around: list[bytes]
+    """What comes before, between and after them."""
+    slots: list[Slot]
+    room: int
+    """The tokens left for all of them."""
+    max_tokens: int
+    """The most for any one of them."""
+    query_truncated: bool
+
+
+class Prompts(NamedTuple):
+    """One passage's prompts: a single one, or one for each chunk."""
+
+    chunks: list[Prompt]
+    truncated: bool
+
+
+class Prompter:
+    """For one format. Its methods block, and may run in several threads."""
+
+    def __init__(
+        self, form: PromptFormat, tokenizing: Tokenizing, *, keeps_room_for_reply: bool = False
+    ) -> None:
+        self.form = form
+        self.tokenizing = tokenizing
+        self.template = functools.cache(self._compile)
+        self._reply_tokens_per_label = REPLY_TOKENS_PER_LABEL if keeps_room_for_reply else 0
+
+    def frame(self, question: Question, count: int = 1) -> Frame:
+        """Tokenize what all of a question's prompts for `count` passages share."""
+        texts = {
+            "query": question.query,
+            "instruction": question.instruction or self.form.default_instruction,
+        }
+        template = self.template(count, bool(texts["instruction"]))
+        room = self._room(template, count)
+        limit = query_limit(question.max_query_tokens, room, len(template.slots) - count)
+        around, truncated = [array("i")], False
+        for piece in template.pieces:
+            if not isinstance(piece, Slot):
+                around[-1].extend(piece)
+            elif piece.name == "document":
+                around.append(array("i"))
+            else:
+                [ids] = self._fill(piece, [texts[piece.name]], limit)
+                truncated |= (length := len(ids) - piece.own_tokens) > limit
+                truncated |= len(texts[piece.name]) > max_characters(limit)
+                around[-1].extend(_window(ids, piece, 0, limit))
+                room -= min(length, limit)
+        slots = [slot for slot in template.slots if slot.name == "document"]
+        return Frame(
+            [ids.tobytes() for ids in around], slots, room, min(question.max_document_tokens, room), truncated
+        )
+
+    def prompts(
+        self, frame: Frame, passages: Sequence[str], reading: Reading, max_chunks: int = 1
+    ) -> list[Prompts]:
+        """Prompts that each hold one passage."""
+        [slot], (head, ending), size = frame.slots, frame.around, frame.max_tokens
+        lead = as_bytes(slot.lead_ids)
+        longer_head = head + lead
+
+        def prompt(tail: bytes) -> Prompt:
+            # The lead is shared too, unless the passage's first characters have merged with it.
+            if tail.startswith(lead):
+                return Prompt(longer_head, tail[len(lead) :], reading)
+            return Prompt(head, tail, reading)
+
+        prompts = []
+        for text, ids in zip(passages, self._fill(slot, passages, size * max_chunks), strict=True):
+            starts = chunk_starts(len(ids) - slot.own_tokens, size)
+            truncated = len(starts) > max_chunks or len(text) > max_characters(size * max_chunks)
+            tails = (as_bytes(_window(ids, slot, start, size)) + ending for start in starts[:max_chunks])
+            prompts.append(Prompts(list(map(prompt, tails)), truncated))
+        return prompts
+
+    def group_prompt(
+        self, frame: Frame, passages: Sequence[str], reading: Reading
+    ) -> tuple[Prompt, list[bool]]:
+        """One prompt that holds all the passages, and which of them had to shrink."""
+        slots = frame.slots
+        filled = [
+            self._fill(slot, [text], frame.max_tokens)[0] for slot, text in zip(slots, passages, strict=True)
+        ]
+        lengths = [len(ids) - slot.own_tokens for ids, slot in zip(filled, slots, strict=True)]
+        limit = min(frame.max_tokens, shared_limit(lengths, frame.room))
+        most = max_characters(frame.max_tokens)
+        parts = zip(filled, slots, frame.around[1:], strict=True)
+        tail = b"".join(as_bytes(_window(ids, slot, 0, limit)) + after for ids, slot, after in parts)
+        return Prompt(frame.around[0], tail, reading), [
+            length > limit or len(text) > most for length, text in zip(lengths, passages, strict=True)
+        ]
+
+    def _compile(self, count: int, with_instruction: bool) -> Template:
+        tokenizer, plain, kind = self.tokenizing.tokenizer, self.tokenizing.plain, self.tokenizing.kind
+        if kind == "classifier":
+            template = pair_layout(tokenizer.backend_tokenizer)
+        else:
+            parts = self.form.parts_for(count, with_instruction=with_instruction)
+            template = compile_template(self.form, parts, tokenizer, plain, for_encoder=kind == "seq2seq")
+        if self._room(template, count) < 2 * MIN_PASSAGE_TOKENS * count:
+            context = self.tokenizing.context_tokens
+            raise ModelError(
+                f"its context of {context} tokens is too short for a prompt with {count} passages"
+            )
+        return template
+
+    def _room(self, template: Template, count: int) -> int:
+        return self.tokenizing.context_tokens - template.own_tokens - count * self._reply_tokens_per_label
+
+    def _fill(self, slot: Slot, texts: Sequence[str], max_tokens: int) -> list[list[int]]:
+        usable = [neutralised(text[: max_characters(max_tokens)], self.form) for text in texts]
+        return self.tokenizing.plain.fill(slot, usable, max_tokens)
+
+
+def as_bytes(ids: Iterable[int]) -> bytes:
+    return array("i", ids).tobytes()
+
+
+def token_ids(prompt: Prompt) -> list[int]:
+    return list(array("i", prompt.head + prompt.tail))
+
+
+def _window(ids: list[int], slot: Slot, start: int, size: int) -> list[int]:
+    """A filled slot with only `size` tokens of its text, from `start`."""
+    if len(ids) - slot.own_tokens <= size:
+        return ids
+    start += len(slot.lead_ids)
+    return [*ids[: len(slot.lead_ids)], *ids[start : start + size], *slot.trail_ids]

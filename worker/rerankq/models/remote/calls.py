@@ -1,0 +1,75 @@
+"""Runs a stage's calls to a server: several at a time, identical ones once, and no more if it is down."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from rerankq.config import ModelConfig
+from rerankq.logs import log
+from rerankq.models.remote.server import Ask, Reply, Server, ServerError
+from rerankq.ranking.protocol import Scoresheet
+
+# After this many calls in a row fail, a request stops asking.
+MAX_FAILURES_IN_A_ROW = 3
+
+T = TypeVar("T")
+
+
+class Caller:
+    def __init__(self, server: Server, config: ModelConfig, *, share_calls: bool) -> None:
+        self._server = server
+        self._config = config
+        self._share_calls = share_calls
+        self._in_flight: dict[object, asyncio.Task[Reply]] = {}
+        self._waiting: Counter[asyncio.Task[Reply]] = Counter()
+
+    def expected_seconds(self, calls: int) -> float:
+        config, rounds = self._config, math.ceil(calls / self._config.max_concurrency)
+        return max(rounds * self._server.seconds_per_call, calls / (config.max_qps or math.inf))
+
+    async def for_each(self, items: Sequence[T], work: Callable[[T], Awaitable[None]]) -> None:
+        """Earliest first, and only as many at a time as the server may take, so that requests interleave."""
+        queue = iter(items)
+
+        async def take_turns() -> None:
+            for item in queue:
+                await work(item)
+
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(min(len(items), self._config.max_concurrency)):
+                tasks.create_task(take_turns())
+
+    async def ask(
+        self, sheet: Scoresheet, ask: Ask, is_complete: Callable[[str], bool] | None = None
+    ) -> Reply | None:
+        """None where the call failed, which is then noted on the sheet."""
+        if sheet.failed_in_a_row >= MAX_FAILURES_IN_A_ROW:
+            return None
+        key = (ask, sheet.urgency.bulk) if self._share_calls else object()
+        if (call := self._in_flight.get(key)) is None:
+            call = self._in_flight[key] = asyncio.create_task(
+                self._server.ask(ask, sheet.urgency, is_complete)
+            )
+            sheet.calls += 1
+        self._waiting[call] += 1
+        try:
+            reply = await asyncio.shield(call)
+        except ServerError as error:
+            if sheet.failure != "model_error":
+                log.warning("a call to a model's server failed", model=self._config.model, error=str(error))
+            sheet.failure = "model_error"
+            sheet.failed_in_a_row += not error.blames_the_prompt
+            return None
+        finally:
+            self._leave(key, call)
+        sheet.failed_in_a_row = 0
+        sheet.replies += 1
+        return reply
+
+    def _leave(self, key: object, call: asyncio.Task[Reply]) -> None:
+        self._waiting[call] -= 1
+        if not self._waiting[call]:
+            del self._waiting[call], self._in_flight[key]
+            call.cancel()
