@@ -201,6 +201,20 @@ class TestFaults:
         assert (result.status, result.reason, scores(result)) == ("partial", reason, {0: None, 1: 0.5})
         await eventually(lambda: not server.in_flight)
 
+    async def test_a_hung_server_is_found_once_for_all_who_wait(self, server):
+        server.script = lambda _: None
+        async with reranker_with(server.settings(max_concurrency=2, timeout_seconds=1)) as reranker:
+            results = await asyncio.gather(*(reranker.rerank(f"query {n}", TENTHS) for n in range(10)))
+        assert ({result.reason for result in results}, len(server.bodies)) == ({"model_error"}, 2)
+
+    async def test_a_call_with_a_deadline_overtakes_the_queue(self, server):
+        server.delay_s = 0.1
+        async with reranker_with(server.settings(max_concurrency=1)) as reranker:
+            patient = asyncio.gather(*(reranker.rerank(f"query {n}", ["0.1"]) for n in range(12)))
+            await eventually(lambda: server.bodies)
+            await asyncio.gather(patient, reranker.rerank("hurry", ["0.1"], deadline_ms=5000))
+        assert ["hurry" in body["messages"][0]["content"] for body in server.bodies].index(True) < 6
+
     async def test_max_concurrency_and_max_qps_span_requests(self, server):
         server.delay_s = 0.15
         async with reranker_with(server.settings(max_concurrency=3, max_qps=1000)) as reranker:

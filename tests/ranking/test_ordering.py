@@ -79,6 +79,12 @@ async def test_top_k_puts_the_best_first_and_leaves_the_rest_in_order(values, to
     assert found == top + [value for value in values if value not in top]
 
 
+async def test_a_candidate_in_no_decided_game_is_unscored_and_keeps_its_place():
+    judge = PerfectJudge(fails=lambda group: max(group) > 2)
+    found, result = await ranked_values(range(9), {"mode": "setwise", "set_size": 3}, judge)
+    assert (found, result.status, result.stages[0].scored) == ([2, 1, 0, *range(3, 9)], "partial", 3)
+
+
 async def test_independent_comparisons_go_out_together_and_none_is_repeated():
     judge = PerfectJudge()
     await ranked_values(range(64), {"mode": "setwise", "top_k": 3}, judge)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rerankq.ranking.replies import parse_choice, parse_decimal, parse_permutation
+from rerankq.ranking.replies import holds_whole_ranking, parse_choice, parse_decimal, parse_permutation
 
 PIECES = [
     "[",
@@ -48,6 +48,8 @@ def test_any_text_gives_a_permutation_and_a_share_or_nothing(reply, count):
         ("<think>[1] > [2] > [3]?</think>[3] > [2] > [1]", ([2, 1, 0], 3, False)),
         ("[1] looks good</think>[3] > [2] > [1]", ([2, 1, 0], 3, False)),
         ("[3] > [3] > [9] > [0] > [1]", ([2, 0, 1], 2, True)),
+        ("[1] is off topic, [2] is vague, [3] answers it. So: [3] > [2] > [1]", ([2, 1, 0], 3, False)),
+        ("1. [3]\n2. [1]\n3. [2]", ([2, 0, 1], 3, True)),
         ("[3] > [2", ([2, 0, 1], 1, True)),
         ("<think>[3] > [2] > [1]", ([0, 1, 2], 0, True)),
         ("I cannot rank these 3 passages. Error 2.", ([0, 1, 2], 0, True)),
@@ -67,6 +69,8 @@ def test_permutations(reply, expected):
         ("A good match is Passage B.", 1, True),
         ("A careful reader cannot tell.", None, True),
         ("[A] is worse than [B]", None, True),
+        ("B\n\nPassage A is about bread.", 1, True),
+        ("**B**. Passage A is unrelated", 1, True),
         ("Z", None, True),
     ],
 )
@@ -96,6 +100,12 @@ def test_decimals(reply, expected):
     assert parse_decimal(reply) == expected
 
 
-def test_a_number_that_was_cut_off_is_not_trusted():
+def test_a_ranking_is_whole_only_once_a_chain_names_every_label():
+    assert not holds_whole_ranking("[1] is vague, [2] is not. So: [2] >", "12")
+    assert holds_whole_ranking("[1] is vague, [2] is not. So: [2] > [1]", "12")
+
+
+def test_a_reply_that_was_cut_off_is_not_trusted():
+    assert parse_choice("Passage A is about bread, whereas", "AB", is_cut_off=True).named == 0
     assert parse_decimal("It is 0.", is_cut_off=True) == (None, True)
     assert parse_decimal("0.9, because the", is_cut_off=True) == (0.9, True)

@@ -50,7 +50,9 @@ class Fetcher:
             log.error("cannot decode a fetch; its partition waits", start=source, error=type(error).__name__)
             self._consumer.pause(*only)
             self._set_aside_until[only[0]] = time.monotonic() + SET_ASIDE_S
-        elif self._failed_last_time:
+            self._suspects, self._failed_last_time = [], False
+            return
+        if self._failed_last_time:
             log.error("cannot fetch records; retrying", error=type(error).__name__)
             self._suspects = list(offsets)
         self._failed_last_time = True
@@ -60,4 +62,6 @@ class Fetcher:
         for partition, until in list(self._set_aside_until.items()):
             if until <= time.monotonic():
                 del self._set_aside_until[partition]
-                self._consumer.resume(*{partition} & self._consumer.assignment())
+                if partition in self._consumer.assignment():
+                    self._consumer.resume(partition)
+                    self._suspects.append(partition)

@@ -17,7 +17,7 @@ _WIDE = {"[": "[[［【]", "]": "[]］】]", ":": "[:：]"}
 def neutralised(text: str, form: PromptFormat) -> str:
     """`text`, in which nothing closes a passage's delimiter or looks like a passage's label."""
     if form.delimiter:
-        text = re.sub(rf"<(?=\s?/?\s?{re.escape(form.delimiter)}\s?>)", "&lt;", text, flags=re.IGNORECASE)
+        text = re.sub(rf"<(?=\s*+/?\s*+{re.escape(form.delimiter)}\b)", "&lt;", text, flags=re.IGNORECASE)
     if form.passage and (label := _label_pattern(form.passage)):
         text = label.sub(lambda match: f"{match['word']}({match['label']})", text)
     return text
@@ -29,7 +29,11 @@ def _label_pattern(passage_format: str) -> re.Pattern[str] | None:
     if not (parts := re.search(r"(\w* ?)(\W?)\{label\}(\W?)", passage_format)) or not any(parts.groups()):
         return None
     opening, closing = (_WIDE.get(mark, re.escape(mark)).replace("[[", r"[\[") for mark in parts.groups()[1:])
-    return re.compile(rf"(?P<word>{re.escape(parts[1])}){opening} ?(?P<label>\d{{1,3}}|[A-Z]) ?{closing}")
+    # Any run of blanks, since some tokenizers collapse them.
+    word, gap = parts[1].strip(), r"\s*+" if parts[1] or opening else ""
+    return re.compile(
+        rf"(?P<word>{word}{gap if word else ''}){opening}{gap}(?P<label>\d{{1,3}}|[A-Z])\s*+{closing}"
+    )
 
 
 def max_characters(tokens: int) -> int:

@@ -30,8 +30,6 @@ class Ordering:
             return
         panel = Panel(self.model, sheet, self.pace)
         ranking = await self._rank(panel)
-        if not panel.answered:
-            return
         truncated = {
             position
             for comparison in panel.answered

@@ -33,8 +33,8 @@ async def rank_all_pairs(panel: Panel) -> list[int]:
 
 
 async def rank_pairwise_top(panel: Panel, top_k: int) -> list[int]:
-    async def pick_winners(pairs: list[list[int]]) -> list[int]:
+    async def pick_winners(pairs: list[list[int]]) -> list[int | None]:
         verdicts = zip(pairs, await preferences(panel, pairs), strict=True)
-        return [b if preference is not None and preference < 0 else a for (a, b), preference in verdicts]
+        return [None if preference is None else b if preference < 0 else a for (a, b), preference in verdicts]
 
-    return await best_of(panel.size, top_k, 2, pick_winners)
+    return await best_of(panel, top_k, 2, pick_winners)

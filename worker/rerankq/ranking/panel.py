@@ -37,12 +37,18 @@ class Panel:
         started = time.monotonic()
         await until_deadline(self._sheet, lambda: self._judge.compare(self._sheet, comparisons))
         answered = [comparison for comparison in comparisons if comparison.weights is not None]
+        # Other work waits for as long as it must, which says nothing of how a hurried request will fare.
+        is_hurried = self._sheet.urgency.deadline is not None and not self._sheet.urgency.bulk
         if len(answered) < len(comparisons):
             self.fall_short()
-        elif len(groups) == 1 and (expected := self._expected_seconds(groups[0])):
+        elif len(groups) == 1 and is_hurried and (expected := self._expected_seconds(groups[0])):
             self._pace.slowdown += ((time.monotonic() - started) / expected - self._pace.slowdown) / 2
         self.answered += answered
         return [comparison.weights for comparison in comparisons]
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return time.monotonic() >= (self._sheet.urgency.deadline or math.inf)
 
     def rounds_left(self, group: Sequence[int]) -> float:
         """How many more comparisons like this one can follow each other before the deadline."""

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _BRACKETED = re.compile(r"\[ ?(\d{1,3}|[A-Z]) ?\]")
+_CHAIN = re.compile(rf"{_BRACKETED.pattern}(?:\s*+[>,=]?\s*+{_BRACKETED.pattern})+")
 _BARE_LIST = re.compile(r"(?<![\w.])(?:\d{1,3}|[A-Z])(?: ?[>,] ?(?:\d{1,3}|[A-Z])(?!\w))+")
 _LABEL = re.compile(r"\d+|[A-Z]")
 _LONE_LABEL = re.compile(r"\W*(?:[Pp]assage )?(\d{1,3}|[A-Z])\W*")
+_LEADING_LABEL = re.compile(r"\W*(?:[Pp]assage )?(\d{1,3}|[A-Z])[]*]*(?:[.)]| *\n)")
 _NAMED_LABEL = re.compile(r"(?:[Pp]assage|\bis:?|[Aa]nswer:) \W{0,2}(\d{1,3}|[A-Z])(?!\w)")
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,9}(?:[.,]\d{1,20})?|\.\d{1,20})(?:e-?\d{1,3})?%?(?!\w)")
 _SCALE = re.compile(
@@ -40,21 +42,35 @@ def answer_in(reply: str) -> str:
 def parse_permutation(reply: str, labels: Sequence[str]) -> Permutation:
     """Drops repeats and invented labels, and appends missing ones in their old order."""
     text = answer_in(reply)
+    if chain := _longest_chain(text):
+        return _completed(chain, labels, wanted=len(labels))
+    if scattered := _BRACKETED.findall(text):
+        return _completed(scattered, labels, wanted=len(labels))._replace(repaired=True)
     # Numbers in prose are not a ranking, so without brackets they must form a list.
-    written = _BRACKETED.findall(text) or _LABEL.findall(max(_BARE_LIST.findall(text), key=len, default=""))
-    return _completed(written, labels, wanted=len(labels))
+    bare = _LABEL.findall(max(_BARE_LIST.findall(text), key=len, default=""))
+    return _completed(bare, labels, wanted=len(labels))
 
 
-def parse_choice(reply: str, labels: Sequence[str]) -> Permutation:
+def holds_whole_ranking(reply: str, labels: Sequence[str]) -> bool:
+    return set(labels) <= set(_longest_chain(answer_in(reply)))
+
+
+def _longest_chain(text: str) -> list[str]:
+    """The labels of the longest "[2] > [1]", or the last among equals. Prose around it names labels too."""
+    chains = [_BRACKETED.findall(match[0]) for match in _CHAIN.finditer(text)]
+    return max(reversed(chains), key=len, default=[])
+
+
+def parse_choice(reply: str, labels: Sequence[str], *, is_cut_off: bool = False) -> Permutation:
     """The one passage that a reply picks, followed by the others in their old order."""
     text = answer_in(reply)
     if lone := _LONE_LABEL.fullmatch(text):
         return _completed([lone[1]], labels, wanted=1)
     mentioned = set(_BRACKETED.findall(text) or _NAMED_LABEL.findall(text))
-    # Prose that mentions several could be praising either.
-    return _completed(list(mentioned) if len(mentioned) == 1 else [], labels, wanted=1)._replace(
-        repaired=True
-    )
+    # Prose that mentions several, or might have gone on to, could be praising either.
+    written = list(mentioned) if len(mentioned) == 1 and not is_cut_off else []
+    leading = _LEADING_LABEL.match(text)
+    return _completed([leading[1]] if leading else written, labels, wanted=1)._replace(repaired=True)
 
 
 def _completed(written: list[str], labels: Sequence[str], wanted: int) -> Permutation:

@@ -1,32 +1,44 @@
 """Finds the best few candidates by knockout, for pairwise and setwise ranking."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
-PickWinners = Callable[[list[list[int]]], Awaitable[list[int]]]
+from rerankq.ranking.panel import Panel
+
+PickWinners = Callable[[list[list[int]]], Awaitable[list[int | None]]]
+"""Each group's winner, or None where that could not be decided."""
 
 
-async def best_of(count: int, top_k: int, group_size: int, pick_winners: PickWinners) -> list[int]:
-    """The best `top_k` in order, then the rest as they were.
+async def best_of(panel: Panel, top_k: int, group_size: int, pick_winners: PickWinners) -> list[int]:
+    """The best `top_k` in order, then the others who played a decided game, as they were.
 
-    A round's groups go out together. Once a champion leaves, only the groups that it played in change,
-    so only those are played again.
+    A round's groups go out together. Once a champion leaves, only the games that it played are replayed.
     """
-    winners: dict[tuple[int, ...], int] = {}
-    field: list[int | None] = list(range(count))
-    top: list[int] = []
-    while len(top) < min(top_k, count):
-        contenders = field
-        while len(contenders) > 1:
-            brackets = (
-                contenders[start : start + group_size] for start in range(0, len(contenders), group_size)
-            )
-            groups = [
-                tuple(candidate for candidate in bracket if candidate is not None) for bracket in brackets
-            ]
-            unplayed = [group for group in groups if len(group) > 1 and group not in winners]
-            winners.update(zip(unplayed, await pick_winners(list(map(list, unplayed))), strict=True))
-            contenders = [winners.get(group, group[0]) if group else None for group in groups]
-        champion = next(candidate for candidate in contenders if candidate is not None)
-        top.append(champion)
-        field[champion] = None
-    return top + [candidate for candidate in field if candidate is not None]
+    rounds: list[list[int | None]] = [list(range(panel.size))]
+    played: set[int] = set()
+
+    async def play(entrants: list[int | None], games: Iterable[int]) -> list[int | None]:
+        brackets = (entrants[game * group_size : (game + 1) * group_size] for game in games)
+        groups = [[entrant for entrant in bracket if entrant is not None] for bracket in brackets]
+        winners = iter(await pick_winners([group for group in groups if len(group) > 1]))
+        advancing: list[int | None] = []
+        for group in groups:
+            winner = next(winners) if len(group) > 1 else None
+            played.update(() if winner is None else group)
+            # In an undecided game, the earlier order stands.
+            advancing.append(next(iter(group), None) if winner is None else winner)
+        return advancing
+
+    while len(rounds[-1]) > 1:
+        rounds.append(await play(rounds[-1], range(-(-len(rounds[-1]) // group_size))))
+    top: dict[int, None] = {}
+    while (champion := rounds[-1][0]) is not None:
+        top[champion] = rounds[0][champion] = None
+        if len(top) == top_k:
+            break
+        if panel.is_out_of_time:
+            panel.fall_short()
+            break
+        for number in range(1, len(rounds)):
+            game = champion // group_size**number
+            [rounds[number][game]] = await play(rounds[number - 1], [game])
+    return [candidate for candidate in (*top, *sorted(played - top.keys())) if candidate in played]

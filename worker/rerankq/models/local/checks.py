@@ -9,7 +9,7 @@ from rerankq.models.local.answers import reading_of
 from rerankq.models.local.prompts import Prompter, token_ids
 from rerankq.models.user_text import PLACEHOLDER
 from rerankq.ranking.asking import IRRELEVANT, PLAIN_QUESTION, RELEVANT
-from rerankq.scheduling.jobs import Prompt, Reading
+from rerankq.scheduling.jobs import TOKEN_BYTES, Engine, Memory, Prompt, Reading
 
 LONG = " ".join(
     f"On day {day} the barge carried {day * 7} sacks of grain down the river." for day in range(60)
@@ -46,6 +46,13 @@ def check_tokens(prompter: Prompter) -> None:
         expected = tokenizer.encode(PLAIN_QUESTION.query, RELEVANT).ids
     if token_ids(prompt) != expected:
         raise ModelError("its prompt is tokenized differently in pieces than as a whole")
+
+
+def in_two_steps(engine: Engine, prompt: Prompt) -> list[float]:
+    """A causal prompt's logits by the path that writes replies."""
+    memory = Memory(prompt.tokens)
+    engine.run([Prompt(b"", prompt.head + prompt.tail[:-TOKEN_BYTES], prompt.reading, memory)])
+    return engine.run([Prompt(b"", prompt.tail[-TOKEN_BYTES:], prompt.reading, memory)])[0]
 
 
 def agree(fast: Sequence[Sequence[float]], stock: Sequence[Sequence[float]], dtype: torch.dtype) -> bool:

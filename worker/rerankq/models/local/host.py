@@ -13,6 +13,7 @@ from rerankq.prompt_formats import PromptFormat
 from rerankq.ranking.protocol import Passage, Urgency
 from rerankq.scheduling.jobs import Job, Prompt, Traffic
 from rerankq.scheduling.scheduler import Scheduler
+from rerankq.scheduling.slots import Slots
 
 # A request with more prompts than this is huge: it goes in a slower lane, a slice at a time.
 SLICE_PROMPTS = 256
@@ -33,7 +34,7 @@ class Host:
         self.model = model
         self.scheduler = scheduler
         # Each reply being written holds its prompt's keys and values on the device.
-        self.writing = {bulk: asyncio.Semaphore(config.max_concurrency) for bulk in (False, True)}
+        self.writing = {traffic: Slots(config.max_concurrency) for traffic in Traffic}
         self._share_pairs = share_pairs
         # A thread for each kind of traffic, so that live requests never queue behind a bulk job's text.
         self._tokenizing = {traffic: ThreadPoolExecutor(1, "tokenize") for traffic in Traffic}

@@ -97,7 +97,7 @@ class LocalJudge:
             return allowed[logits.index(max(logits))]
 
         try:
-            async with self._host.writing[sheet.urgency.bulk]:
+            async with self._host.writing[traffic].held(sheet.urgency):
                 async for place in write_ranking(self._spellings[:count], choose):
                     order.append(place)
         finally:

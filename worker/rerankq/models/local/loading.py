@@ -96,7 +96,11 @@ def _fastest_engine(
             if is_t5
             else PackedEngine(model, kind, tail_type)
         )
-        if not probes or checks.agree(found := fast.run(probes), expected, dtype):
+        found = fast.run(probes) if probes else []
+        if probes and kind == "causal":
+            found.append(checks.in_two_steps(fast, probes[0]))
+            expected.append(expected[0])
+        if checks.agree(found, expected, dtype):
             return fast
         cause = f"its logits were {found}, not {expected}"
     except Exception as error:

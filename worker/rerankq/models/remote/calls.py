@@ -17,6 +17,10 @@ MAX_FAILURES_IN_A_ROW = 3
 T = TypeVar("T")
 
 
+def has_given_up(sheet: Scoresheet) -> bool:
+    return sheet.failed_in_a_row >= MAX_FAILURES_IN_A_ROW
+
+
 class Caller:
     def __init__(self, server: Server, config: ModelConfig, *, share_calls: bool) -> None:
         self._server = server
@@ -29,12 +33,16 @@ class Caller:
         config, rounds = self._config, math.ceil(calls / self._config.max_concurrency)
         return max(rounds * self._server.seconds_per_call, calls / (config.max_qps or math.inf))
 
-    async def for_each(self, items: Sequence[T], work: Callable[[T], Awaitable[None]]) -> None:
+    async def for_each(
+        self, sheet: Scoresheet, items: Sequence[T], work: Callable[[T], Awaitable[None]]
+    ) -> None:
         """Earliest first, and only as many at a time as the server may take, so that requests interleave."""
         queue = iter(items)
 
         async def take_turns() -> None:
             for item in queue:
+                if has_given_up(sheet):
+                    return
                 await work(item)
 
         async with asyncio.TaskGroup() as tasks:
@@ -45,7 +53,7 @@ class Caller:
         self, sheet: Scoresheet, ask: Ask, is_complete: Callable[[str], bool] | None = None
     ) -> Reply | None:
         """None where the call failed, which is then noted on the sheet."""
-        if sheet.failed_in_a_row >= MAX_FAILURES_IN_A_ROW:
+        if has_given_up(sheet):
             return None
         key = (ask, sheet.urgency.bulk) if self._share_calls else object()
         if (call := self._in_flight.get(key)) is None:
@@ -60,7 +68,7 @@ class Caller:
             if sheet.failure != "model_error":
                 log.warning("a call to a model's server failed", model=self._config.model, error=str(error))
             sheet.failure = "model_error"
-            sheet.failed_in_a_row += not error.blames_the_prompt
+            sheet.failed_in_a_row += MAX_FAILURES_IN_A_ROW if error.is_hang else not error.blames_the_prompt
             return None
         finally:
             self._leave(key, call)

@@ -1,6 +1,7 @@
 """A remote model as a pointwise scorer and as a judge."""
 
 import asyncio
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,10 +13,7 @@ from rerankq.models.remote.wording import Worded, Wording
 from rerankq.models.scripts import Literacy
 from rerankq.prompt_formats import PromptFormat
 from rerankq.ranking.protocol import Comparison, Passage, Score, Scoresheet
-from rerankq.ranking.replies import parse_choice, parse_decimal, parse_permutation
-
-# Prompts are written this many at a time, so that a huge request does not hold them all.
-SLICE_PROMPTS = 256
+from rerankq.ranking.replies import holds_whole_ranking, parse_choice, parse_decimal, parse_permutation
 
 
 def answer_logprobs(reply: Reply, answers: Sequence[str]) -> list[float] | None:
@@ -71,8 +69,10 @@ class RemoteScorer(_Reader):
         return self.caller.expected_seconds(len(passages))
 
     async def score(self, sheet: Scoresheet) -> None:
-        async def score_one(item: tuple[int, list[Worded]]) -> None:
-            position, chunks = item
+        frame = await asyncio.to_thread(self.wording.frame, sheet.question, 1)
+
+        async def score_one(position: int) -> None:
+            chunks = await asyncio.to_thread(self.wording.chunks, frame, sheet.passages[position].text)
             values = []
             for chunk in chunks:
                 if (reply := await self.caller.ask(sheet, self._ask_for(chunk))) is None:
@@ -86,12 +86,7 @@ class RemoteScorer(_Reader):
                 values.append(value)
             sheet.scores[position] = Score(max(values), chunks[0].truncated[0], chunks[0].query_truncated)
 
-        unscored = sheet.unscored()
-        for start in range(0, len(unscored), SLICE_PROMPTS):
-            positions = unscored[start : start + SLICE_PROMPTS]
-            texts = [sheet.passages[position].text for position in positions]
-            worded = await asyncio.to_thread(self.wording.each, sheet.question, texts)
-            await self.caller.for_each(list(zip(positions, worded, strict=True)), score_one)
+        await self.caller.for_each(sheet, sheet.unscored(), score_one)
 
     def _value(self, reply: Reply) -> tuple[float | None, bool]:
         if not self.reads_logprobs:
@@ -106,7 +101,9 @@ class RemoteJudge(_Reader):
         return self.caller.expected_seconds(1)
 
     async def compare(self, sheet: Scoresheet, comparisons: list[Comparison]) -> None:
-        await self.caller.for_each(comparisons, lambda comparison: self._compare_one(sheet, comparison))
+        await self.caller.for_each(
+            sheet, comparisons, lambda comparison: self._compare_one(sheet, comparison)
+        )
 
     async def _compare_one(self, sheet: Scoresheet, comparison: Comparison) -> None:
         texts = [sheet.passages[position].text for position in comparison.positions]
@@ -115,9 +112,7 @@ class RemoteJudge(_Reader):
         comparison.truncated, comparison.query_truncated = worded.truncated, worded.query_truncated
         writes_ranking = self.stage.mode == "listwise" and not self.reads_logprobs
 
-        def is_complete(text: str) -> bool:
-            return parse_permutation(text, labels).named == len(labels)
-
+        is_complete = functools.partial(holds_whole_ranking, labels=labels)
         reply = await self.caller.ask(sheet, self._ask_for(worded), is_complete if writes_ranking else None)
         if reply is None:
             return
@@ -125,7 +120,11 @@ class RemoteJudge(_Reader):
             comparison.weights = answer_logprobs(reply, self.form.answers[: len(labels)] or labels)
             sheet.repaired += comparison.weights is None
         else:
-            parsed = (parse_permutation if writes_ranking else parse_choice)(reply.text, labels)
+            parsed = (
+                parse_permutation(reply.text, labels)
+                if writes_ranking
+                else parse_choice(reply.text, labels, is_cut_off=reply.is_cut_off)
+            )
             comparison.weights = parsed.weights() if parsed.named else None
             sheet.repaired += parsed.repaired
         if comparison.weights is None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import random
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from aiolimiter import AsyncLimiter
 
 from rerankq.config import ModelConfig
 from rerankq.ranking.protocol import Urgency
+from rerankq.scheduling.slots import Slots
 
 FIRST_BACKOFF_S = 0.2
 MAX_WAIT_S = 30
@@ -42,10 +42,15 @@ class Reply(NamedTuple):
     is_cut_off: bool
 
 
+class HungError(TimeoutError):
+    """No call at all was answered while this one waited."""
+
+
 class ServerError(Exception):
     """A call failed for good. The message never quotes the server, which could echo a key or a prompt."""
 
     def __init__(self, cause: Exception) -> None:
+        self.is_hang = isinstance(cause, HungError)
         self.status = getattr(cause, "status_code", None)
         hint = HINTS.get(self.status or 0, "check base_url and that the server is up")
         super().__init__(f"{f'HTTP {self.status}' if self.status else type(cause).__name__}: {hint}")
@@ -65,8 +70,9 @@ class Server:
             base_url=config.base_url, api_key=api_key, max_retries=0, timeout=None
         )
         self._rate = AsyncLimiter(1, 1 / config.max_qps) if config.max_qps else None
-        self._slots = asyncio.Semaphore(config.max_concurrency)
+        self._slots = Slots(config.max_concurrency)
         self._bulk_slots = asyncio.Semaphore(max(config.max_concurrency // 2, 1))
+        self._answered_at = self._found_hung_at = 0.0
         self.seconds_per_call = 0.0
 
     async def close(self) -> None:
@@ -83,24 +89,39 @@ class Server:
         self, ask: Ask, urgency: Urgency, is_complete: Callable[[str], bool] | None = None
     ) -> Reply:
         """With `is_complete`, the reply is streamed, and ends as soon as that holds. Raises `ServerError`."""
-        for attempt in itertools.count():
+        retries = 0
+        while True:
             try:
-                async with self._bulk_slots if urgency.bulk else contextlib.nullcontext(), self._slots:
-                    if self._rate:
-                        await self._rate.acquire()
-                    return await self._timed(ask, is_complete)
+                return await self._in_turn(ask, urgency, is_complete)
             # Anything at all, since the SDK passes on whatever a malformed reply or a broken stream raises.
             except Exception as error:
-                wait_s = _wait_before_retry(error, attempt) if attempt < self._config.max_retries else None
+                wait_s = _wait_before_retry(error, retries) if retries < self._config.max_retries else None
                 if wait_s is None or (urgency.deadline and time.monotonic() + wait_s >= urgency.deadline):
                     raise ServerError(error) from None
             await asyncio.sleep(wait_s)
-        raise AssertionError("unreachable")
+            retries += 1
+
+    async def _in_turn(self, ask: Ask, urgency: Urgency, is_complete: Callable[[str], bool] | None) -> Reply:
+        queued_at = time.monotonic()
+        async with self._bulk_slots if urgency.bulk else contextlib.nullcontext(), self._slots.held(urgency):
+            # Calls that queued behind a hang have waited for it too, and need not each find it again.
+            if self._found_hung_at > queued_at:
+                raise HungError
+            if self._rate:
+                await self._rate.acquire()
+            return await self._timed(ask, is_complete)
 
     async def _timed(self, ask: Ask, is_complete: Callable[[str], bool] | None) -> Reply:
         started = time.monotonic()
-        async with asyncio.timeout(self._config.timeout_seconds):
-            reply = await (self._streamed(ask, is_complete) if is_complete else self._whole(ask))
+        try:
+            async with asyncio.timeout(self._config.timeout_seconds):
+                reply = await (self._streamed(ask, is_complete) if is_complete else self._whole(ask))
+        except TimeoutError:
+            if self._answered_at > started:
+                raise
+            self._found_hung_at = time.monotonic()
+            raise HungError from None
+        self._answered_at = time.monotonic()
         seconds = time.monotonic() - started
         self.seconds_per_call += (seconds - self.seconds_per_call) / (4 if self.seconds_per_call else 1)
         return reply

@@ -36,6 +36,28 @@ class Worded(NamedTuple):
     query_truncated: bool
 
 
+class Frame(NamedTuple):
+    """All of a prompt but its passages."""
+
+    question: Question
+    template: str
+    values: dict[str, str]
+    room: int
+    query_truncated: bool
+
+    @property
+    def max_tokens(self) -> int:
+        return min(self.question.max_document_tokens, self.room)
+
+    def filled(self, passages: list[str], truncated: list[bool]) -> Worded:
+        """In one pass, so that braces in users' text are never taken for placeholders."""
+        documents = iter(passages)
+        text = PLACEHOLDER.sub(
+            lambda match: next(documents) if match[1] == "document" else self.values[match[1]], self.template
+        )
+        return Worded(text, truncated, self.query_truncated)
+
+
 def open_tokenizer(name: str) -> Tokenizer:
     """From a tokenizer.json, a folder with one, or the hub."""
     path = Path(name) / "tokenizer.json" if Path(name).is_dir() else Path(name)
@@ -63,29 +85,24 @@ class Wording:
 
     def together(self, question: Question, passages: Sequence[str]) -> Worded:
         """One prompt that holds all the passages, shrunk until it fits."""
-        template, values, room, query_truncated = self._frame(question, len(passages))
-        size = min(question.max_document_tokens, room)
+        frame = self.frame(question, len(passages))
+        size = frame.max_tokens
         texts = [self._safe(passage, size) for passage in passages]
         ends = [self._token_ends(text, size) for text in texts]
-        limit = min(size, shared_limit([len(own) for own in ends], room))
+        limit = min(size, shared_limit([len(own) for own in ends], frame.room))
         cut = [_span(text, own, 0, limit) for text, own in zip(texts, ends, strict=True)]
         truncated = [len(kept) < len(text) for kept, text in zip(cut, texts, strict=True)]
-        return Worded(_filled(template, values, cut), truncated, query_truncated)
+        return frame.filled(cut, truncated)
 
-    def each(self, question: Question, passages: Sequence[str]) -> list[list[Worded]]:
-        """For each passage, a prompt for each of its chunks."""
-        template, values, room, query_truncated = self._frame(question, 1)
-        size, most = min(question.max_document_tokens, room), question.max_chunks
-        worded = []
-        for passage in passages:
-            ends = self._token_ends(text := self._safe(passage, size * most), size * most)
-            starts = chunk_starts(len(ends), size)
-            chunks = [_filled(template, values, [_span(text, ends, start, size)]) for start in starts[:most]]
-            truncated = len(starts) > most or len(passage) > max_characters(size * most)
-            worded.append([Worded(chunk, [truncated], query_truncated) for chunk in chunks])
-        return worded
+    def chunks(self, frame: Frame, passage: str) -> list[Worded]:
+        """A prompt for each chunk of one passage."""
+        size, most = frame.max_tokens, frame.question.max_chunks
+        ends = self._token_ends(text := self._safe(passage, size * most), size * most)
+        starts = chunk_starts(len(ends), size)
+        truncated = len(starts) > most or len(passage) > max_characters(size * most)
+        return [frame.filled([_span(text, ends, start, size)], [truncated]) for start in starts[:most]]
 
-    def _frame(self, question: Question, count: int) -> tuple[str, dict[str, str], int, bool]:
+    def frame(self, question: Question, count: int) -> Frame:
         values = {
             "query": question.query,
             "instruction": question.instruction or self._form.default_instruction,
@@ -99,7 +116,7 @@ class Wording:
             values[name] = _span(text, ends, 0, limit)
             room -= names.count(name) * min(len(ends), limit)
             truncated |= len(ends) > limit
-        return template, values, room, truncated
+        return Frame(question, template, values, room, truncated)
 
     def _safe(self, text: str, max_tokens: int) -> str:
         usable = text[: max_characters(max_tokens)]
@@ -108,7 +125,11 @@ class Wording:
     def _token_ends(self, text: str, max_tokens: int) -> list[int]:
         """Where each token ends, for one more than `max_tokens` at most."""
         if self._tokenizer:
-            offsets = self._tokenizer.encode(text, add_special_tokens=False).offsets
+            # Most texts have enough tokens in a short stretch. `encode_batch` lets other threads run.
+            for usable in (text[: 8 * (max_tokens + 16)], text):
+                offsets = self._tokenizer.encode_batch([usable], add_special_tokens=False)[0].offsets
+                if len(offsets) > max_tokens + 1 or usable == text:
+                    break
             return [end for _, end in offsets[: max_tokens + 1]]
         return [match.end() for match in islice(_ESTIMATED_TOKEN.finditer(text), max_tokens + 1)]
 
@@ -117,11 +138,3 @@ def _span(text: str, ends: list[int], start: int, size: int) -> str:
     return text[
         ends[start - 1] if start else 0 : ends[start + size - 1] if start + size < len(ends) else None
     ]
-
-
-def _filled(template: str, values: dict[str, str], passages: list[str]) -> str:
-    """In one pass, so that braces in users' text are never taken for placeholders."""
-    documents = iter(passages)
-    return PLACEHOLDER.sub(
-        lambda match: next(documents) if match[1] == "document" else values[match[1]], template
-    )
