@@ -1,6 +1,7 @@
 import pytest
 
-from rerankq.config import DEFAULT_MODEL, KafkaConfig, load_config
+from rerankq.config import DEFAULT_MODEL, KafkaConfig
+from rerankq.config_loading import load_config
 from rerankq.errors import ConfigError
 
 STAGE = '[pipelines.default]\nstages = [{ use = "default", %s }]'

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from benchmarks.harness import environment
 from rerankq import Request, Reranker, Result, config, prompt_formats
+from rerankq.config_loading import load_config
 from rerankq.decoding import Limits
 from tests.support.kafka import running_worker
 
@@ -22,7 +23,7 @@ def examples(language):
 @pytest.mark.parametrize("example", examples("toml"))
 def test_configurations_load(example, tmp_path):
     (path := tmp_path / "rerankq.toml").write_text(example)
-    assert "default" in config.load_config(path).pipelines
+    assert "default" in load_config(path).pipelines
 
 
 def test_messages_are_valid():

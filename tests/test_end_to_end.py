@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 
 import pytest
 
@@ -22,6 +23,8 @@ async def test_one_forward_pass_carries_several_messages_each_scored_against_its
     run, queries_per_pass = PackedEngine.run, []
 
     def spy(engine, prompts):
+        if not queries_per_pass:
+            time.sleep(0.5)  # A busy device, as under load.
         queries_per_pass.append(len({prompt.head for prompt in prompts}))
         return run(engine, prompts)
 

@@ -1,6 +1,7 @@
 """Written rankings from local models."""
 
 import asyncio
+import time
 
 import pytest
 import torch
@@ -100,6 +101,8 @@ async def test_windows_of_several_requests_share_passes_up_to_max_concurrency(ti
     run, replies_per_pass = PackedEngine.run, []
 
     def spy(engine, prompts):
+        if not replies_per_pass:
+            time.sleep(0.5)  # A busy device, as under load.
         replies_per_pass.append(len({prompt.memory for prompt in prompts}))
         return run(engine, prompts)
 

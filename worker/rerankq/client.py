@@ -10,7 +10,8 @@ from typing import Any, Self
 from aiokafka import AIOKafkaProducer
 from aiokafka.errors import KafkaError
 
-from rerankq.config import Config, load_config
+from rerankq.config import Config
+from rerankq.config_loading import load_config
 from rerankq.errors import BrokerError, RerankTimeoutError
 from rerankq.kafka import cluster
 from rerankq.kafka.inbox import Inbox, open_inbox

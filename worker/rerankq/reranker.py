@@ -7,7 +7,8 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from rerankq.config import Config, PipelineConfig, load_config
+from rerankq.config import Config, PipelineConfig
+from rerankq.config_loading import load_config
 from rerankq.logs import log, without_message
 from rerankq.messages import Request, Result, build_request
 from rerankq.pipelines import open_pipelines
