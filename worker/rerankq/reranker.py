@@ -17,6 +17,8 @@ from rerankq.ranking.protocol import Urgency
 
 # The margin for delivering a result never takes more than this share of a deadline.
 MAX_MARGIN_SHARE = 0.25
+# Building and writing out a huge result takes time that its deadline must cover.
+RESULT_SECONDS_PER_DOCUMENT = 15e-6
 
 
 class Reranker:
@@ -91,4 +93,5 @@ def _urgency(
         allowed_s = pipeline.deadline_ms / 1000
     if allowed_s is None:
         return Urgency(started, None, bulk)
-    return Urgency(started, started + allowed_s - min(margin_ms / 1000, MAX_MARGIN_SHARE * allowed_s), bulk)
+    margin_s = margin_ms / 1000 + RESULT_SECONDS_PER_DOCUMENT * len(request.documents)
+    return Urgency(started, started + allowed_s - min(margin_s, MAX_MARGIN_SHARE * allowed_s), bulk)
