@@ -121,6 +121,7 @@ async def test_serve_and_send(config, tmp_path):
         assert (status, summary(stdout)) == (0, [(line, "ok", [1, 0]) for line in range(1, 101)])
     assert serve.returncode == 0
     assert b"turtle" not in log
+    assert orjson.loads(log.splitlines()[-1])["event"] == "worker stopped"
 
 
 async def test_sigterm_in_mid_backlog_loses_and_repeats_nothing(config):

@@ -26,6 +26,7 @@ async def run_worker(config: Config, stop: asyncio.Event) -> None:
         reranker = await resources.enter_async_context(Reranker(config))
         # Otherwise each full collection would walk all of torch's objects while deadlines pass.
         gc.freeze()
+        resources.callback(gc.unfreeze)
         if not stop.is_set():
             await worker.run(reranker, stop)
 
