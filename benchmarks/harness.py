@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import statistics
@@ -73,6 +74,8 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
 @contextlib.asynccontextmanager
 async def kafka() -> AsyncIterator[str]:
     log_to_stderr(logging.WARNING)
+    # With torch imported, one full collection stalls this client for 200 ms, as if a result were late.
+    gc.freeze()
     with tempfile.TemporaryDirectory() as folder:
         async with LocalBroker(Path(folder)) as broker:
             yield broker.bootstrap_servers

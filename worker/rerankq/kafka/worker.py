@@ -34,6 +34,10 @@ class Worker:
         """Serve until `stop` is set, then hand the partitions over."""
         config = self._config
         async with cluster.admin(config) as admin, cluster.producer(config) as producer:
+            # Looked up now, so that the first result does not spend its margin on it.
+            await cluster.persistently(
+                "find the results topic", lambda: producer.partitions_for(config.kafka.results_topic)
+            )
             publisher = Publisher(producer, admin, config.kafka)
             # Each has a consumer of its own, so that a bulk backlog never delays a live fetch.
             responders = [
