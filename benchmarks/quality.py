@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 
 from benchmarks import harness
 from rerankq import Config, RerankClient, Reranker
-from rerankq.config import DEFAULT_MODEL
+from rerankq.config.models import DEFAULT_MODEL
 
 
 async def main() -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from benchmarks import harness
 from benchmarks.peers import SentenceTransformers, TextbookLoop
 from rerankq import Request, RerankClient, Result
-from rerankq.config import DEFAULT_MODEL
+from rerankq.config.models import DEFAULT_MODEL
 
 
 @dataclass(frozen=True)

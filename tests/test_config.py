@@ -1,7 +1,8 @@
 import pytest
 
-from rerankq.config import DEFAULT_MODEL, KafkaConfig
-from rerankq.config_loading import load_config
+from rerankq.config import KafkaConfig
+from rerankq.config.loading import load_config
+from rerankq.config.models import DEFAULT_MODEL
 from rerankq.errors import ConfigError
 
 STAGE = '[pipelines.default]\nstages = [{ use = "default", %s }]'

@@ -7,8 +7,9 @@ import pytest
 from pydantic import BaseModel
 
 from benchmarks.harness import environment
-from rerankq import Request, Reranker, Result, config, prompt_formats
-from rerankq.config_loading import load_config
+from rerankq import Request, Reranker, Result, prompt_formats
+from rerankq.config.loading import load_config
+from rerankq.config.section import Section
 from rerankq.decoding import Limits
 from tests.support.kafka import running_worker
 
@@ -32,9 +33,9 @@ def test_messages_are_valid():
 
 
 def test_every_setting_is_documented():
-    classes = [Limits, *vars(config).values(), *vars(prompt_formats).values()]
+    classes = [Limits, *Section.__subclasses__(), *vars(prompt_formats).values()]
     sections = [each for each in classes if isinstance(each, type) and issubclass(each, BaseModel)]
-    keys = {key for section in sections if section is not config.Config for key in section.model_fields}
+    keys = {key for section in sections for key in section.model_fields}
     assert [key for key in keys if f"`{key}`" not in MANUAL] == []
 
 

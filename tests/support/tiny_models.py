@@ -4,7 +4,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from rerankq.config import DEFAULT_MODEL as MINILM
+from rerankq.config.models import DEFAULT_MODEL as MINILM
 from rerankq.models.profiles import PROFILES
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,7 +11,7 @@ from aiokafka import AIOKafkaProducer
 from aiokafka.errors import KafkaError
 
 from rerankq.config import Config
-from rerankq.config_loading import load_config
+from rerankq.config.loading import load_config
 from rerankq.errors import BrokerError, RerankTimeoutError
 from rerankq.kafka import cluster
 from rerankq.kafka.inbox import Inbox, open_inbox

@@ -1,11 +1,11 @@
 """Scores Arrow columns, for data pipelines."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import pyarrow as pa
 
+from rerankq.concurrency import for_each
 from rerankq.messages import Request, Result, build_request
 
 ROWS_IN_FLIGHT = 64
@@ -17,23 +17,17 @@ async def score_columns(
     if len(queries) != len(candidates):
         raise ValueError(f"there are {len(queries)} queries, but {len(candidates)} lists of candidates")
     scores: list[list[float | None] | None] = [None] * len(queries)
-    rows: Iterator[tuple[int, tuple[Any, Any]]] = enumerate(zip(queries, candidates, strict=True))
 
-    async def take_turns() -> None:
-        for number, (query, documents) in rows:
-            if query.is_valid and documents.is_valid:
-                try:
-                    request = build_request(query.as_py(), documents.as_py(), **options)
-                    scores[number] = _in_input_order(request, await submit(request))
-                except ValueError as error:
-                    raise ValueError(f"row {number}: {error}") from error
+    async def score(number: int) -> None:
+        query, documents = queries[number], candidates[number]
+        if query.is_valid and documents.is_valid:
+            try:
+                request = build_request(query.as_py(), documents.as_py(), **options)
+                scores[number] = _in_input_order(request, await submit(request))
+            except ValueError as error:
+                raise ValueError(f"row {number}: {error}") from error
 
-    turns = [asyncio.create_task(take_turns()) for _ in range(ROWS_IN_FLIGHT)]
-    try:
-        await asyncio.gather(*turns)
-    finally:
-        for turn in turns:
-            turn.cancel()
+    await for_each(range(len(queries)), score, ROWS_IN_FLIGHT)
     return pa.array(scores, type=pa.list_(pa.float64()))
 
 

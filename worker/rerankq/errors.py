@@ -13,6 +13,14 @@ class ModelError(RerankqError):
     """A model cannot be loaded, or failed its start-up checks."""
 
 
+class DeviceError(RerankqError):
+    """A device was lost, or a forward pass on it never ended. Only a new process can use it again."""
+
+
+class MissingExtraError(RerankqError, ImportError):
+    """An optional library is not installed."""
+
+
 class BrokerError(RerankqError):
     """Kafka cannot be started or reached, or refused an operation."""
 

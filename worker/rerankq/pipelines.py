@@ -6,7 +6,8 @@ from contextlib import AsyncExitStack
 from typing import Protocol
 
 from rerankq.config import CacheConfig, Config, ModelConfig, StageConfig
-from rerankq.errors import ConfigError, ModelError
+from rerankq.errors import ModelError
+from rerankq.extras import needing_extra
 from rerankq.ranking.cascade import Cascade
 from rerankq.ranking.ordering import Ordering
 from rerankq.ranking.pointwise import Pointwise
@@ -94,10 +95,8 @@ async def _open_cache(config: CacheConfig, resources: AsyncExitStack) -> ScoreCa
         return None
     if config.redis_url is None:
         return ScoreCache(config.max_entries, config.ttl_seconds)
-    try:
+    with needing_extra("redis", "cache.redis_url"):
         from rerankq.scheduling.redis_store import RedisStore
-    except ModuleNotFoundError as error:
-        raise ConfigError("cache.redis_url needs the redis package: pip install redis") from error
     store = RedisStore(
         config.redis_url.get_secret_value(), config.ttl_seconds, config.redis_timeout_ms / 1000
     )

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from rerankq.config import Config, PipelineConfig
-from rerankq.config_loading import load_config
+from rerankq.config.loading import load_config
+from rerankq.extras import needing_extra
 from rerankq.logs import log, without_message
 from rerankq.messages import Request, Result, build_request
 from rerankq.pipelines import open_pipelines
@@ -53,7 +54,8 @@ class Reranker:
 
         Returns a list array of relevance scores in input order, with null where there is none. Needs pyarrow.
         """
-        from rerankq.columns import score_columns
+        with needing_extra("arrow", "score_columns"):
+            from rerankq.columns import score_columns
 
         return await score_columns(functools.partial(self.submit, bulk=True), queries, candidates, options)
 

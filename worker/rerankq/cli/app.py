@@ -32,7 +32,7 @@ def demo(config: ConfigFile = None, model: Model = None) -> None:
     """Start a local Kafka and a worker, rank a small sample, and clean up."""
     from rerankq.cli.demo import run_demo
     from rerankq.cli.process import run
-    from rerankq.config_loading import load_config
+    from rerankq.config.loading import load_config
 
     run(run_demo(load_config(config, model=model)))
 
@@ -66,7 +66,7 @@ def serve(
     """Run a worker: rank the requests in Kafka, until interrupted."""
     from rerankq.cli.process import run_service
     from rerankq.cli.services import run_worker
-    from rerankq.config_loading import load_config
+    from rerankq.config.loading import load_config
 
     settings = load_config(config, model=model, bootstrap_servers=bootstrap_servers, http_port=http_port)
     run_service(lambda stop: run_worker(settings, stop))
@@ -85,7 +85,7 @@ def send(
     """Send requests through Kafka and print their results, in input order."""
     from rerankq.cli.batch import send_file
     from rerankq.cli.process import run
-    from rerankq.config_loading import load_config
+    from rerankq.config.loading import load_config
 
     all_ok = run(send_file(file, load_config(config, bootstrap_servers=bootstrap_servers), bulk, timeout))
     raise typer.Exit(0 if all_ok else 1)
@@ -96,7 +96,7 @@ def rank(file: File, config: ConfigFile = None, model: Model = None) -> None:
     """Rank requests in this process, with no broker, and print their results in input order."""
     from rerankq.cli.batch import rank_file
     from rerankq.cli.process import run
-    from rerankq.config_loading import load_config
+    from rerankq.config.loading import load_config
 
     all_ok = run(rank_file(file, load_config(config, model=model)))
     raise typer.Exit(0 if all_ok else 1)

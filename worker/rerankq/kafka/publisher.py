@@ -10,7 +10,7 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import BrokerResponseError, TopicAuthorizationFailedError
 from cachetools import TTLCache
 
-from rerankq.config import TOPIC_NAME, KafkaConfig
+from rerankq.config.kafka import TOPIC_NAME, KafkaConfig
 from rerankq.kafka.cluster import TOO_LARGE, persistently
 from rerankq.kafka.headers import ERROR_CODE, ERROR_MESSAGE, OMITTED, SOURCE, Headers, ReplyAddress
 from rerankq.messages import Failure, Result

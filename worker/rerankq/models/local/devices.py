@@ -2,7 +2,7 @@
 
 import torch
 
-from rerankq.config import Precision
+from rerankq.config.models import Precision
 from rerankq.errors import ModelError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

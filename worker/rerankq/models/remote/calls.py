@@ -4,8 +4,10 @@ import asyncio
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from itertools import takewhile
 from typing import TypeVar
 
+from rerankq.concurrency import for_each
 from rerankq.config import ModelConfig
 from rerankq.logs import log
 from rerankq.models.remote.server import Ask, Reply, Server, ServerError
@@ -37,17 +39,8 @@ class Caller:
         self, sheet: Scoresheet, items: Sequence[T], work: Callable[[T], Awaitable[None]]
     ) -> None:
         """Earliest first, and only as many at a time as the server may take, so that requests interleave."""
-        queue = iter(items)
-
-        async def take_turns() -> None:
-            for item in queue:
-                if has_given_up(sheet):
-                    return
-                await work(item)
-
-        async with asyncio.TaskGroup() as tasks:
-            for _ in range(min(len(items), self._config.max_concurrency)):
-                tasks.create_task(take_turns())
+        wanted = takewhile(lambda _: not has_given_up(sheet), items)
+        await for_each(wanted, work, min(len(items), self._config.max_concurrency))
 
     async def ask(
         self, sheet: Scoresheet, ask: Ask, is_complete: Callable[[str], bool] | None = None
