@@ -1,7 +1,10 @@
 """Optional parts of rerankq, whose libraries are installed on request."""
 
 import contextlib
+import shlex
+import sys
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 from rerankq.errors import MissingExtraError
 
@@ -12,4 +15,11 @@ def needing_extra(extra: str, feature: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise MissingExtraError(f"{feature} needs {error.name}: pip install 'rerankq[{extra}]'") from error
+        raise MissingExtraError(f"{feature} needs {error.name}: {_install_command(extra)}") from error
+
+
+def _install_command(extra: str) -> str:
+    """Names this Python, since any other would look for a package called rerankq in its index."""
+    python = shlex.quote(sys.executable)
+    installer = f"{python} -m pip install" if find_spec("pip") else f"uv pip install --python {python}"
+    return f"{installer} 'rerankq[{extra}]'"

@@ -3,21 +3,44 @@
 import logging
 import sys
 import traceback
+from contextvars import ContextVar
 
 import orjson
 import structlog
+from structlog.typing import EventDict
+
+MAX_ID_CHARACTERS = 200
+
+request_id: ContextVar[str | int | None] = ContextVar("request_id", default=None)
+"""The request that the current task works for. Each line that the task logs carries it."""
+
+
+def loggable(id: str | int | None) -> str | int | None:
+    """An id of a user's choosing, cut short. An integer past 64 bits, which JSON readers round, is text."""
+    if id is None or (isinstance(id, int) and id.bit_length() < 64):
+        return id
+    return str(id)[:MAX_ID_CHARACTERS]
+
+
+def _add_request_id(_logger: object, _method: str, event: EventDict) -> EventDict:
+    if (id := event.get("request_id", request_id.get())) is not None:
+        event["request_id"] = loggable(id)
+    return event
+
 
 log: structlog.stdlib.BoundLogger = structlog.wrap_logger(
     logging.getLogger("rerankq"),
-    processors=[structlog.stdlib.filter_by_level, structlog.stdlib.render_to_log_kwargs],
+    processors=[structlog.stdlib.filter_by_level, _add_request_id, structlog.stdlib.render_to_log_kwargs],
     wrapper_class=structlog.stdlib.BoundLogger,
+    cache_logger_on_first_use=True,
 )
 
 
-def log_to_stderr(level: int) -> None:
-    """Write readable lines to a terminal, and JSON lines to anything else."""
+def log_to_stderr(level: int, **fields: str) -> None:
+    """Write readable lines to a terminal, and JSON lines to anything else. Each line has `fields`."""
     renderer: structlog.typing.Processor = (
-        structlog.dev.ConsoleRenderer()
+        # Quoted, so that an id cannot hold a control sequence for the terminal.
+        structlog.dev.ConsoleRenderer(repr_native_str=True)
         if sys.stderr.isatty()
         else structlog.processors.JSONRenderer(lambda event, **_: orjson.dumps(event, default=str).decode())
     )
@@ -27,6 +50,7 @@ def log_to_stderr(level: int) -> None:
             processor=renderer,
             foreign_pre_chain=[
                 structlog.stdlib.ExtraAdder(),
+                lambda _logger, _method, event: {**event, **fields},
                 structlog.stdlib.add_log_level,
                 structlog.processors.TimeStamper(fmt="iso"),
                 structlog.processors.format_exc_info,
@@ -34,6 +58,7 @@ def log_to_stderr(level: int) -> None:
         )
     )
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
     logging.getLogger("rerankq").setLevel(level)
     # aiokafka logs every retry while a broker is away. rerankq reports what fails, once.
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
