@@ -31,7 +31,7 @@ async def serve_http(host: str, port: int, worker: Worker, metrics: Metrics) -> 
         return web.Response(text="ok\n")
 
     async def readyz(_: web.Request) -> web.Response:
-        return web.Response(text="ready\n") if worker.ready.is_set() else web.Response(status=503)
+        return web.Response(text="ready\n") if worker.is_ready else web.Response(status=503)
 
     metrics.in_flight.set_function(lambda: worker.in_flight)
     app = web.Application()

@@ -17,7 +17,7 @@ from rerankq.reranker import Reranker
 
 async def run_worker(config: Config, stop: asyncio.Event) -> None:
     metrics = Metrics()
-    worker = Worker(config, metrics.count)
+    worker = Worker(config, lambda answered: metrics.count(answered.result))
     async with AsyncExitStack() as resources:
         if port := config.worker.http_port:
             await resources.enter_async_context(serve_http(config.worker.http_host, port, worker, metrics))

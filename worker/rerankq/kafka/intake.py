@@ -1,11 +1,14 @@
 """Consumes one requests topic as a member of the workers' group."""
 
 import asyncio
+import contextlib
+import time
 from collections.abc import Collection
 from functools import partial
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.errors import KafkaError
 
 from rerankq.config import Config
 from rerankq.kafka import cluster
@@ -43,6 +46,12 @@ class Intake(ConsumerRebalanceListener):  # type: ignore[misc]
         self._tenure: Tenure | None = None
         self._resuming: asyncio.Task[None] | None = None
         self._is_leaving = False
+        self._heard_at = 0.0
+        self.lag = 0
+
+    @property
+    def is_in_contact(self) -> bool:
+        return time.monotonic() - self._heard_at < self._config.kafka.session_timeout_ms / 1000 + 2
 
     async def run(self, start: asyncio.Event, stop: asyncio.Event, handed_over: asyncio.Barrier) -> None:
         """Join the group, answer records from `start` until `stop`, then hand over and leave the group."""
@@ -58,12 +67,14 @@ class Intake(ConsumerRebalanceListener):  # type: ignore[misc]
         async with connection as self._consumer, self._tasks:
             self._consumer.subscribe([self.topic], listener=self)
             polling = self._tasks.create_task(self._poll(start))
+            probing = self._tasks.create_task(self._probe())
             try:
                 await stop.wait()
             finally:
                 self._is_leaving = True
             # Cancelling a poll can drop fetched records. They are in no ledger, so they are not committed.
             polling.cancel()
+            probing.cancel()
             if self._tenure:
                 await self._tenure.drain(self._config.worker.drain_ms / 1000)
             await self._hand_over()
@@ -92,7 +103,19 @@ class Intake(ConsumerRebalanceListener):  # type: ignore[misc]
         }
         tenure.resume(partitions, committed)
         log.info("partitions assigned", topic=self.topic, count=len(partitions))
+        self._heard_at = time.monotonic()
         self.joined.set()
+
+    async def _probe(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            ledgers = self._tenure.ledgers if self._tenure else {}
+            with contextlib.suppress(KafkaError, OSError):
+                async with asyncio.timeout(5):
+                    await self._admin.find_coordinator(self._config.kafka.group_id)
+                    self._heard_at = time.monotonic()
+                    ends = await self._consumer.end_offsets(list(ledgers))
+                    self.lag = sum(ledgers[partition].lag(end) for partition, end in ends.items())
 
     async def _poll(self, start: asyncio.Event) -> None:
         fetcher = Fetcher(self._consumer, self._next_offsets)

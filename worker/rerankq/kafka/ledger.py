@@ -49,6 +49,9 @@ class Ledger:
         """Call only once Kafka has acknowledged the record's result."""
         self._unfinished.discard(offset)
 
+    def lag(self, end: int) -> int:
+        return max(end - (self.next_offset or 0), 0) + len(self._unfinished)
+
     def checkpoint(self) -> Checkpoint | None:
         """What is safe to commit now."""
         if (end := self.next_offset) is None:

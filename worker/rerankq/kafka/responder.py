@@ -9,7 +9,7 @@ from aiokafka import ConsumerRecord
 
 from rerankq.config import Config
 from rerankq.decoding import decode
-from rerankq.kafka.headers import ReplyAddress
+from rerankq.kafka.headers import Headers, ReplyAddress
 from rerankq.kafka.publisher import Publisher, ReplyTopicError, source_of
 from rerankq.logs import log
 from rerankq.messages import Failure, Request, Result
@@ -21,7 +21,22 @@ class Ranker(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Answered:
+    """One record's outcome."""
+
+    request: Request | None
+    """None where the record held no valid request."""
+    result: Result
+    headers: Headers
+    """The request's."""
+    bulk: bool
+    sent_at: float
+    """The request's timestamp, in Unix time."""
+
+
+@dataclass(frozen=True, slots=True)
 class Answer:
+    request: Request | None
     result: Result
     address: ReplyAddress
 
@@ -32,7 +47,7 @@ class Responder:
     ranker: Ranker
     publisher: Publisher
     bulk: bool
-    on_result: Callable[[Result], None]
+    on_answered: Callable[[Answered], None]
 
     async def prepare(self, record: ConsumerRecord) -> Answer:
         """Has no effect outside this process, so it may be cancelled at any point."""
@@ -42,14 +57,14 @@ class Responder:
             try:
                 await self.publisher.check_reply_topic(address.topic)
             except ReplyTopicError as error:
-                return _refusal(decoded, address, error)
+                return _refusal(None if isinstance(decoded, Result) else decoded, decoded, address, error)
         if isinstance(decoded, Result):
-            return Answer(decoded, address)
-        sent_at = record.timestamp / 1000 if record.timestamp and record.timestamp > 0 else time.time()
+            return Answer(None, decoded, address)
         margin_ms = self.config.worker.publish_margin_ms
-        return Answer(
-            await self.ranker.submit(decoded, sent_at=sent_at, bulk=self.bulk, margin_ms=margin_ms), address
+        result = await self.ranker.submit(
+            decoded, sent_at=_sent_at(record), bulk=self.bulk, margin_ms=margin_ms
         )
+        return Answer(decoded, result, address)
 
     async def deliver(self, record: ConsumerRecord, answer: Answer) -> None:
         """Return once all is acknowledged. If cancelled, the result may or may not have been published."""
@@ -57,19 +72,25 @@ class Responder:
         try:
             await self.publisher.reply(result, record.key, answer.address, self._results_topic)
         except ReplyTopicError as error:
-            await self.deliver(record, _refusal(result, answer.address, error))
+            await self.deliver(record, _refusal(answer.request, result, answer.address, error))
             return
         if result.error:
             log.warning("unusable record", source=source_of(record), code=result.error.code)
             await self.publisher.dead_letter(record, result.error)
-        self.on_result(result)
+        self.on_answered(Answered(answer.request, result, record.headers, self.bulk, _sent_at(record)))
 
     @property
     def _results_topic(self) -> str:
         return self.config.kafka.topics(bulk=self.bulk)[1]
 
 
-def _refusal(message: Request | Result, address: ReplyAddress, error: ReplyTopicError) -> Answer:
+def _sent_at(record: ConsumerRecord) -> float:
+    return record.timestamp / 1000 if record.timestamp and record.timestamp > 0 else time.time()
+
+
+def _refusal(
+    request: Request | None, message: Request | Result, address: ReplyAddress, error: ReplyTopicError
+) -> Answer:
     failure = Failure(code="reply_topic_refused", message=str(error))
     result = Result.of("error", id=message.id, metadata=message.metadata, error=failure)
-    return Answer(result, replace(address, topic=None, partition=None))
+    return Answer(request, result, replace(address, topic=None, partition=None))

@@ -7,17 +7,27 @@ from rerankq.config import Config
 from rerankq.kafka import cluster
 from rerankq.kafka.intake import Intake
 from rerankq.kafka.publisher import Publisher
-from rerankq.kafka.responder import Ranker, Responder
+from rerankq.kafka.responder import Answered, Ranker, Responder
 from rerankq.logs import log
-from rerankq.messages import Result
 
 
 class Worker:
-    def __init__(self, config: Config, on_result: Callable[[Result], None] = lambda _: None) -> None:
+    def __init__(self, config: Config, on_answered: Callable[[Answered], None] = lambda _: None) -> None:
+        """`on_answered` is called on the loop, once Kafka has acknowledged a result. It must not block."""
         self.ready = asyncio.Event()
+        """Set from joining the group until stopping."""
         self._config = config
-        self._on_result = on_result
+        self._on_answered = on_answered
         self._intakes: list[Intake] = []
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it has joined the group, and has lately heard from the broker."""
+        return self.ready.is_set() and all(intake.is_in_contact for intake in self._intakes)
+
+    def lag(self) -> dict[str, int]:
+        """By requests topic, the unanswered records in this worker's partitions. About a second old."""
+        return {intake.topic: intake.lag for intake in self._intakes}
 
     @property
     def in_flight(self) -> int:
@@ -41,7 +51,7 @@ class Worker:
             publisher = Publisher(producer, admin, config.kafka)
             # Each has a consumer of its own, so that a bulk backlog never delays a live fetch.
             responders = [
-                Responder(config, ranker, publisher, bulk, self._on_result) for bulk in (False, True)
+                Responder(config, ranker, publisher, bulk, self._on_answered) for bulk in (False, True)
             ]
             self._intakes = [Intake(config, admin, responder) for responder in responders]
             handed_over = asyncio.Barrier(len(self._intakes))
