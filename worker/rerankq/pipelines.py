@@ -8,6 +8,7 @@ from typing import Protocol
 from rerankq.config import CacheConfig, Config, ModelConfig, StageConfig
 from rerankq.errors import ModelError
 from rerankq.extras import needing_extra
+from rerankq.ranking.calibration import Calibration, fingerprint_of, load_calibration
 from rerankq.ranking.cascade import Cascade
 from rerankq.ranking.ordering import Ordering
 from rerankq.ranking.pointwise import Pointwise
@@ -41,9 +42,8 @@ async def open_pipelines(config: Config, resources: AsyncExitStack) -> dict[str,
             backends[name] = await _open_backend(config.models[name], config, schedulers, resources)
 
     async def build(stage: StageConfig) -> Stage:
-        return Stage(
-            stage, [await _method(backends[name], config.models[name], stage, cache) for name in stage.models]
-        )
+        methods = [await _method(backends[name], config.models[name], stage, cache) for name in stage.models]
+        return Stage(stage, methods, _calibration(backends[stage.use], config.models[stage.use], stage))
 
     return {
         name: Cascade(pipeline, [await build(stage) for stage in pipeline.stages])
@@ -78,6 +78,13 @@ async def _method(
     if scorer and scorer.fingerprint and cache:
         return Pointwise(CachedScorer(scorer, scorer.fingerprint, cache), stage.fallback_score)
     return method
+
+
+def _calibration(backend: Backend, model: ModelConfig, stage: StageConfig) -> Calibration | None:
+    if stage.calibration is None:
+        return None
+    with _blaming(model, f" in the stage {stage.name!r}"):
+        return load_calibration(stage.calibration, fingerprint_of(stage, backend.scorer(stage).fingerprint))
 
 
 @contextlib.contextmanager

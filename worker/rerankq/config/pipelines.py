@@ -1,5 +1,6 @@
 """The settings for pipelines and their stages."""
 
+from pathlib import Path
 from typing import Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -10,7 +11,7 @@ from rerankq.prompt_formats import Mode, Readout
 
 MAX_ALL_PAIRS_DEPTH = 100
 MODE_KEYS = {
-    "pointwise": {"max_chunks_per_doc", "fallback_score"},
+    "pointwise": {"max_chunks_per_doc", "fallback_score", "calibration"},
     "listwise": {"window_size", "stride", "sweeps"},
     "pairwise": {"all_pairs", "top_k"},
     "setwise": {"set_size", "top_k"},
@@ -30,6 +31,7 @@ class StageConfig(Section):
 
     max_chunks_per_doc: PositiveInt = 1
     fallback_score: Fraction | None = None
+    calibration: Path | None = None
     window_size: int = Field(default=20, ge=2, le=100)
     stride: PositiveInt = 10
     sweeps: PositiveInt = 1
@@ -41,6 +43,8 @@ class StageConfig(Section):
     def _suits_its_mode(self) -> Self:
         self.name = self.name or self.use
         self._refuse(set().union(*MODE_KEYS.values()) - MODE_KEYS[self.mode], f"a {self.mode} stage")
+        if self.calibration:
+            self._refuse({"other_languages"}, "a stage with a calibration, which fits one model")
         if "stride" not in self.model_fields_set and self.mode == "listwise":
             self.stride = min(self.stride, self.window_size // 2)
         if self.stride > self.window_size:
@@ -60,6 +64,10 @@ class StageConfig(Section):
         return {"pointwise": 1, "pairwise": 2, "setwise": self.set_size, "listwise": self.window_size}[
             self.mode
         ]
+
+    @property
+    def hints(self) -> list[str]:
+        return [self.hint] if isinstance(self.hint, str) else self.hint
 
     @property
     def models(self) -> list[str]:

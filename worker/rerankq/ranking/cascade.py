@@ -20,8 +20,9 @@ class Cascade:
     stages: list[Stage]
 
     async def rank(self, request: Request, urgency: Urgency) -> Result:
-        floor = self._floor(request)
-        if floor.is_set and self.config.floor_stage is None:
+        judge = self._stage_named(self.config.floor_stage)
+        floor = self._floor(request, judge)
+        if floor.is_set and judge is None:
             message = "min_score and min_score_ratio need a pointwise stage, and this pipeline has none"
             return Result.refusing(request, "invalid_request", message)
         started = time.monotonic()
@@ -33,9 +34,11 @@ class Cascade:
             order = outcome.order
 
         kept, no_evidence = order + blank, None
-        if floor.is_set:
-            judge = next(outcome for outcome in outcomes if outcome.report.name == self.config.floor_stage)
-            kept, no_evidence = floor.apply(kept, judge.report.name, finished=not judge.shortfall)
+        if floor.is_set and judge:
+            name = judge.config.name
+            scores = {each: judge.calibrated(each.scores[name]) for each in order if name in each.scores}
+            verdict = next(outcome for outcome in outcomes if outcome.report.name == name)
+            kept, no_evidence = floor.apply(kept, scores, finished=not verdict.shortfall)
         replies = sum(outcome.replies for outcome in outcomes)
         scored_by = next(
             (outcome.report.name for outcome in reversed(outcomes) if outcome.report.scored), None
@@ -46,10 +49,7 @@ class Cascade:
             "ok" if reason is None else "partial" if scored_by else "fallback",
             reason=reason,
             scored_by=scored_by,
-            results=[
-                Ranked.of(request, candidate.index, candidate.scores, scored_by, candidate.truncated)
-                for candidate in kept[: request.top_n or None]
-            ],
+            results=self._results(request, kept[: request.top_n or None], scored_by),
             no_evidence=no_evidence if request.documents else True,
             repair_rate=sum(outcome.report.repaired for outcome in outcomes) / max(replies, 1),
             stages=[outcome.report for outcome in outcomes],
@@ -57,9 +57,23 @@ class Cascade:
             latency_ms=Latency.of(started - urgency.sent_at, time.monotonic() - started),
         )
 
-    def _floor(self, request: Request) -> Floor:
+    def _stage_named(self, name: str | None) -> Stage | None:
+        return next((stage for stage in self.stages if stage.config.name == name), None)
+
+    def _results(self, request: Request, kept: list[Candidate], scored_by: str | None) -> list[Ranked]:
+        results = [Ranked.of(request, each.index, each.scores, scored_by, each.truncated) for each in kept]
+        if (stage := self._stage_named(scored_by)) and stage.calibration:
+            for ranked in results:
+                if ranked.relevance_score is not None:
+                    ranked.relevance_score = stage.calibrated(ranked.relevance_score)
+        return results
+
+    def _floor(self, request: Request, judge: Stage | None) -> Floor:
+        """The request's own, else the pipeline's, else the one that was fitted with the calibration."""
+        fitted = judge.calibration.min_score if judge and judge.calibration else None
+        min_scores = request.min_score, self.config.min_score, fitted
         return Floor(
-            self.config.min_score if request.min_score is None else request.min_score,
+            next((each for each in min_scores if each is not None), None),
             self.config.min_score_ratio if request.min_score_ratio is None else request.min_score_ratio,
         )
 

@@ -1,5 +1,6 @@
 """The floor: drops candidates that score too low to count as evidence."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rerankq.ranking.pool import Candidate
@@ -15,12 +16,11 @@ class Floor:
         return self.min_score is not None or self.min_score_ratio is not None
 
     def apply(
-        self, order: list[Candidate], stage: str, finished: bool
+        self, order: list[Candidate], scores: Mapping[Candidate, float], finished: bool
     ) -> tuple[list[Candidate], bool | None]:
-        """Return the candidates to keep, and `no_evidence`, going by the scores from `stage`."""
-        scores = {candidate: candidate.scores[stage] for candidate in order if stage in candidate.scores}
+        """Return the candidates to keep, and `no_evidence`, given the scores of those that have one."""
         threshold = max(self.min_score or 0, (self.min_score_ratio or 0) * max(scores.values(), default=0))
-        passed = [candidate for candidate, score in scores.items() if score >= threshold]
+        passed = [candidate for candidate in order if candidate in scores and scores[candidate] >= threshold]
         if finished:
             return passed, not passed
         # What the stage never saw may yet be evidence, so only its rejections are acted on.

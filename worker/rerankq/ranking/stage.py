@@ -6,6 +6,7 @@ from typing import Protocol
 
 from rerankq.config import StageConfig
 from rerankq.messages import Reason, Request, StageReport
+from rerankq.ranking.calibration import Calibration
 from rerankq.ranking.pool import Candidate, reorder
 from rerankq.ranking.protocol import Model, Passage, Question, Scoresheet, Urgency
 
@@ -43,6 +44,10 @@ class Stage:
     config: StageConfig
     methods: list[Method]
     """In order of preference: the first whose model can read a request serves it."""
+    calibration: Calibration | None = None
+
+    def calibrated(self, score: float) -> float:
+        return self.calibration.apply(score) if self.calibration else score
 
     def expected_seconds(self, order: list[Candidate]) -> float:
         return self.methods[0].expected_seconds(self._passages(order))
@@ -79,8 +84,8 @@ class Stage:
         return [candidate.passage for candidate in order[: self.config.depth]]
 
     def _instruction(self, request: Request) -> str:
-        hints = [self.config.hint] if isinstance(self.config.hint, str) else self.config.hint
-        return "\n".join(line.strip() for line in (*hints, request.instruction or "") if line.strip())
+        lines = *self.config.hints, request.instruction or ""
+        return "\n".join(line.strip() for line in lines if line.strip())
 
     def _question(self, request: Request, instruction: str) -> Question:
         config = self.config

@@ -1,0 +1,5 @@
+"""`eval`, `calibrate` and `distill`. Each imports its machinery only when it runs."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,37 @@
+"""Files that one release writes and every later one must open."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from rerankq.errors import RerankqError
+
+
+class Stored(BaseModel):
+    """A later release may add fields. One that changes a field's meaning raises `version`."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    version: Literal[1] = 1
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Raises a `ValueError` that quotes none of the text."""
+        try:
+            return cls.model_validate_json(text)
+        except ValidationError as error:
+            problem = error.errors()[0]
+        if problem["loc"] == ("version",):
+            raise ValueError("its version is unknown to this release of rerankq")
+        raise ValueError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": "))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.parse(path.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise RerankqError(f"cannot read the {cls.__name__.lower()} {path}: {error}") from None
+
+    def write(self, path: Path) -> None:
+        path.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
