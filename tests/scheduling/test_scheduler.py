@@ -4,9 +4,10 @@ import threading
 
 import pytest
 
+from rerankq.errors import DeviceError
 from rerankq.ranking.protocol import Urgency
 from rerankq.scheduling.jobs import Job, Prompt, Runner, Traffic
-from rerankq.scheduling.scheduler import Scheduler
+from rerankq.scheduling.scheduler import Schedulers
 from tests.support.helpers import eventually
 
 POISON = 13
@@ -19,12 +20,13 @@ class GatedEngine:
 
     def __init__(self):
         self.batches = []
+        self.fits = math.inf
         self.gate = threading.Event()
 
     def run(self, prompts):
         self.batches.append(tokens := [prompt.tail[0] for prompt in prompts])
         self.gate.wait()
-        if POISON in tokens:
+        if POISON in tokens or len(tokens) > self.fits:
             raise RuntimeError("out of memory")
         return [[token] for token in tokens]
 
@@ -36,24 +38,39 @@ def engine():
 
 @pytest.fixture
 def runner(engine):
-    return Runner(engine, batch_tokens=4)
+    return Runner(engine, batch_tokens=4, model="gated", probe=Prompt(b"", bytes(4)))
 
 
 @pytest.fixture
-async def submit(engine, runner):
-    scheduler = Scheduler()
+def reports():
+    return []
+
+
+@pytest.fixture
+def schedulers(reports):
+    return Schedulers(reports.append)
+
+
+@pytest.fixture
+def queue_depth():
+    return 1
+
+
+@pytest.fixture
+async def submit(engine, runner, schedulers, queue_depth):
+    scheduler = schedulers.of("fake", queue_depth)
 
     async def score(tokens, traffic):
         job = Job(runner, [Prompt(b"", bytes([n, 0, 0, 0])) for n in tokens], Urgency(0), traffic, share=True)
         await scheduler.run(job)
-        return [pair.logits[0] for pair in job.pairs]
+        return [pair.logits and pair.logits[0] for pair in job.pairs]
 
     yield lambda *tokens, traffic=Traffic.LIVE: asyncio.create_task(score(tokens, traffic))
     engine.gate.set()
-    await scheduler.close()
+    await schedulers.close()
 
 
-async def test_an_idle_device_starts_at_once_and_batches_grow_while_it_is_busy(engine, submit):
+async def test_an_idle_device_starts_at_once_and_batches_grow_while_it_is_busy(engine, submit, reports):
     calls = [submit(1)]
     await eventually(lambda: engine.batches)
     calls += [submit(2, 3), submit(4, 5, 6)]
@@ -61,6 +78,7 @@ async def test_an_idle_device_starts_at_once_and_batches_grow_while_it_is_busy(e
     engine.gate.set()
     assert await asyncio.gather(*calls) == [[1], [2, 3], [4, 5, 6]]
     assert engine.batches == [[1], [2, 3, 4, 5], [6]]
+    assert reports[1][:4] == ("gated", 4, 4, 2)
 
 
 async def test_identical_pairs_in_flight_are_computed_once(engine, runner, submit):
@@ -99,3 +117,34 @@ async def test_a_pair_that_cannot_run_harms_no_other(engine, submit):
     engine.gate.set()
     (first, poisoned), second = await asyncio.gather(submit(1, POISON), submit(2, 3))
     assert (first, math.isnan(poisoned), second) == (1, True, [2, 3])
+
+
+async def test_a_batch_that_runs_out_of_memory_is_split_until_it_fits(engine, submit):
+    engine.fits = 1
+    engine.gate.set()
+    assert await submit(1, 2, 3, 4) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("queue_depth", [2])
+async def test_only_a_large_batch_is_queued_behind_the_one_that_runs(engine, submit):
+    calls = [submit(1)]
+    await eventually(lambda: engine.batches)
+    calls.append(submit(2))
+    await asyncio.sleep(0.05)
+    calls.append(submit(3, 4, 5, 6, 7))
+    await eventually(lambda: len(engine.batches) == 2)
+    assert engine.batches == [[1], [2, 3, 4, 5]]
+    engine.gate.set()
+    assert await asyncio.gather(*calls) == [[1], [2], [3, 4, 5, 6, 7]]
+
+
+@pytest.mark.parametrize(("is_stuck", "cause"), [(False, "out of memory"), (True, "still running")])
+async def test_a_lost_or_stuck_device_ends_every_job_and_says_why(
+    engine, runner, schedulers, submit, is_stuck, cause
+):
+    engine.fits, runner.timeout_s = 0, 0.2 if is_stuck else 30
+    if not is_stuck:
+        engine.gate.set()
+    assert await asyncio.gather(submit(1, 2, 3, 4, 5), submit(6)) == [[None] * 5, [None]]
+    with pytest.raises(DeviceError, match=f"the device fake has failed.*gated.*{cause}"):
+        await schedulers.health.watch()

@@ -15,7 +15,7 @@ from rerankq.ranking.pointwise import Pointwise
 from rerankq.ranking.protocol import Judge, Scorer
 from rerankq.ranking.stage import Method, Stage
 from rerankq.scheduling.cache import CachedScorer, ScoreCache
-from rerankq.scheduling.scheduler import Scheduler
+from rerankq.scheduling.scheduler import Schedulers
 
 
 class FingerprintedScorer(Scorer, Protocol):
@@ -32,10 +32,11 @@ class Backend(Protocol):
     def judge(self, stage: StageConfig) -> Judge: ...
 
 
-async def open_pipelines(config: Config, resources: AsyncExitStack) -> dict[str, Cascade]:
+async def open_pipelines(
+    config: Config, schedulers: Schedulers, resources: AsyncExitStack
+) -> dict[str, Cascade]:
     """Load and prove every model in use. What must be closed afterwards goes on `resources`."""
     cache = await _open_cache(config.cache, resources)
-    schedulers: dict[str, Scheduler] = {}
     backends: dict[str, Backend] = {}
     for name in config.models_in_use:
         with _blaming(config.models[name]):
@@ -52,7 +53,7 @@ async def open_pipelines(config: Config, resources: AsyncExitStack) -> dict[str,
 
 
 async def _open_backend(
-    model: ModelConfig, config: Config, schedulers: dict[str, Scheduler], resources: AsyncExitStack
+    model: ModelConfig, config: Config, schedulers: Schedulers, resources: AsyncExitStack
 ) -> Backend:
     # Each is imported only if it is used: torch takes seconds to load.
     if model.base_url:

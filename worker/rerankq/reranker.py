@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +15,8 @@ from rerankq.messages import Request, Result, build_request
 from rerankq.pipelines import open_pipelines
 from rerankq.ranking.cascade import Cascade
 from rerankq.ranking.protocol import Urgency
+from rerankq.scheduling.jobs import BatchReport
+from rerankq.scheduling.scheduler import Schedulers
 
 # The margin for delivering a result never takes more than this share of a deadline.
 MAX_MARGIN_SHARE = 0.25
@@ -25,23 +27,36 @@ RESULT_SECONDS_PER_DOCUMENT = 15e-6
 class Reranker:
     """Loads its models on entering `async with`. Concurrent calls share forward passes.
 
-    `config` is a `Config` or the path of a TOML file; `model` is as `--model`.
+    `config` is a `Config` or the path of a TOML file; `model` is as `--model`. `on_batch` is told of each
+    forward pass, on the event loop.
     """
 
-    def __init__(self, config: Config | Path | str | None = None, *, model: str | None = None) -> None:
+    def __init__(
+        self,
+        config: Config | Path | str | None = None,
+        *,
+        model: str | None = None,
+        on_batch: Callable[[BatchReport], None] | None = None,
+    ) -> None:
         self.config = load_config(config, model=model)
         self._pipelines: dict[str, Cascade] = {}
+        self._schedulers = Schedulers(on_batch)
         self._resources = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as resources:
-            self._pipelines = await open_pipelines(self.config, resources)
+            resources.push_async_callback(self._schedulers.close)
+            self._pipelines = await open_pipelines(self.config, self._schedulers, resources)
             self._resources = resources.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._pipelines = {}
         await self._resources.aclose()
+
+    async def watch(self) -> None:
+        """Raise `DeviceError` once a device is lost or stuck. Never returns."""
+        await self._schedulers.health.watch()
 
     async def rerank(
         self, query: str, documents: Sequence[str | dict[str, Any] | None], **options: Any
@@ -65,6 +80,7 @@ class Reranker:
         """Answer a request. Whatever goes wrong with it is reported in the result.
 
         Its deadline counts from `sent_at` (Unix time), and ranking ends `margin_ms` before that deadline.
+        Raises `DeviceError` if a device has failed, so that another process can give a better answer.
         """
         if not self._pipelines:
             raise RuntimeError("use a Reranker inside `async with`, which loads its models")
@@ -76,12 +92,15 @@ class Reranker:
         if problem := self.config.limits.too_many_documents(len(request.documents)):
             return Result.refusing(request, "too_large", problem)
         try:
-            return await pipeline.rank(request, _urgency(request, pipeline.config, sent_at, bulk, margin_ms))
+            result = await pipeline.rank(
+                request, _urgency(request, pipeline.config, sent_at, bulk, margin_ms)
+            )
         except Exception as error:
             log.error("ranking failed", id=request.id, error=without_message(error))
-            return Result.refusing(
-                request, "internal", f"ranking failed with {type(error).__name__}; see the log"
-            )
+            message = f"ranking failed with {type(error).__name__}; see the log"
+            result = Result.refusing(request, "internal", message)
+        self._schedulers.health.check()
+        return result
 
 
 def _urgency(

@@ -9,7 +9,7 @@ from rerankq.config.section import Section
 DEFAULT_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 LOCAL_ONLY = {"device", "precision", "batch_tokens"}
-REMOTE_ONLY = {"api_key", "tokenizer", "max_qps", "max_retries", "timeout_seconds", "params"}
+REMOTE_ONLY = {"api_key", "tokenizer", "max_qps", "max_retries", "params"}
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
@@ -28,6 +28,7 @@ class ModelConfig(Section):
     profile: str | None = None
     context_tokens: PositiveInt | None = None
     max_concurrency: PositiveInt = 16
+    timeout_seconds: PositiveFloat = 30
     scripts: list[str] | None = None
     self_check: bool = True
 
@@ -40,7 +41,6 @@ class ModelConfig(Section):
     tokenizer: str | None = None
     max_qps: PositiveFloat | None = None
     max_retries: int = Field(default=2, ge=0)
-    timeout_seconds: PositiveFloat = 30
     params: dict[str, Any] = {}
 
     @model_validator(mode="after")

@@ -16,6 +16,7 @@ NEARLY_EMPTY = 0.125
 @dataclass
 class Batch:
     runner: Runner
+    starts_at: float
     pairs: list[Pair] = field(default_factory=list)
     tokens: int = 0
     deadline: float = math.inf
@@ -24,19 +25,23 @@ class Batch:
     def seconds(self) -> float:
         return self.runner.speed.seconds(self.tokens) if self.pairs else 0
 
-    def take_from(self, job: Job, fair_tokens: float, now: float) -> bool:
+    @property
+    def jobs(self) -> set[Job]:
+        return {job for pair in self.pairs for job in pair.jobs}
+
+    def take_from(self, job: Job, fair_tokens: float) -> bool:
         """Take the job's next pairs, and cut it where it may have no more. Return whether room is left."""
         head_tokens = job.head_tokens
         while pair := job.next_pair():
             tokens = self.tokens + head_tokens + pair.tokens
-            ends_at = now + SAFETY_FACTOR * self.runner.speed.seconds(tokens)
+            ends_at = self.starts_at + SAFETY_FACTOR * self.runner.speed.seconds(tokens)
             is_full = (
                 tokens > self.runner.batch_tokens and self.tokens > NEARLY_EMPTY * self.runner.batch_tokens
             )
             if is_full or ends_at > self.deadline:
                 return False
             # Without a fresh measurement, one slow spell could shut every later pair out for good.
-            is_probe = not self.pairs and self.runner.speed.is_stale and now < job.deadline
+            is_probe = not self.pairs and self.runner.speed.is_stale and self.starts_at < job.deadline
             has_had_its_share = job.tokens_served > 0 and job.tokens_served + pair.tokens / 2 > fair_tokens
             if has_had_its_share or (ends_at > job.deadline and not is_probe):
                 job.cut()
@@ -49,12 +54,12 @@ class Batch:
 
 def fill_batch(jobs: Sequence[Job], now: float, device_share: float) -> Batch:
     """A batch for the first job's model. It is empty if all of that model's jobs had to be cut."""
-    batch = Batch(jobs[0].runner)
+    batch = Batch(jobs[0].runner, now)
     backlog = Backlog(jobs, now, device_share) if jobs[0].deadline < math.inf else None
     for position, job in enumerate(jobs):
         if job.runner is batch.runner:
             fair_tokens = backlog.fair_tokens(position, batch.seconds) if backlog else math.inf
-            if not batch.take_from(job, fair_tokens, now):
+            if not batch.take_from(job, fair_tokens):
                 break
         elif backlog:
             # Filling up with later jobs must not make another model's job late.

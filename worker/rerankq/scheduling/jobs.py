@@ -79,8 +79,22 @@ class Runner:
     engine: Engine
     batch_tokens: int
     speed: Speed = field(default_factory=Speed)
+    model: str = ""
+    probe: Prompt = field(default_factory=lambda: Prompt(b"", b""))
+    """Ran at start-up, so if it fails the fault is the device's."""
+    timeout_s: float = 30
     pairs: dict[Prompt, "Pair"] = field(default_factory=dict)
     """The pairs that open jobs offer to share."""
+
+
+class BatchReport(NamedTuple):
+    """One forward pass, for whoever keeps count."""
+
+    model: str
+    tokens: int
+    prompts: int
+    requests: int
+    seconds: float
 
 
 class Traffic(IntEnum):

@@ -2,6 +2,7 @@
 
 from bisect import insort
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from rerankq.scheduling.jobs import Job, Traffic
 
@@ -17,6 +18,11 @@ class Lane:
     def is_owed_a_batch(self) -> bool:
         job = self.jobs[0]
         return self.owed_s >= job.runner.speed.seconds(job.runner.batch_tokens)
+
+    def fills_half_a_batch(self) -> bool:
+        runner = self.jobs[0].runner
+        waiting = accumulate(job.tokens - job.tokens_served for job in self.jobs if job.runner is runner)
+        return any(2 * tokens >= runner.batch_tokens for tokens in waiting)
 
 
 class Lanes:

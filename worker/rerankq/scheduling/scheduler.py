@@ -1,74 +1,97 @@
-"""One scheduler per device. Whenever the device is free, it runs a batch of whatever is waiting."""
+"""One scheduler per device. Whenever the device has room, it runs a batch of whatever is waiting."""
 
 import asyncio
-import math
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 
-from rerankq.logs import log, without_message
+from rerankq.errors import DeviceError
 from rerankq.scheduling.batching import Batch, fill_batch
-from rerankq.scheduling.jobs import Engine, Job, Prompt
-from rerankq.scheduling.lanes import Lanes
+from rerankq.scheduling.device import Device, Health
+from rerankq.scheduling.jobs import BatchReport, Job
+from rerankq.scheduling.lanes import Lane, Lanes
 
 
 class Scheduler:
     """Has no batching timer: an idle device starts at once, and batches grow while it is busy."""
 
-    def __init__(self) -> None:
-        self.device_thread = ThreadPoolExecutor(1, thread_name_prefix="device")
+    def __init__(self, device: Device, on_batch: Callable[[BatchReport], None] | None = None) -> None:
+        self.device = device
+        self._on_batch = on_batch
         self._lanes = Lanes()
-        self._is_closed = False
-        self._serving: asyncio.Task[None] | None = None
+        self._running: dict[asyncio.Task[None], Batch] = {}
+        self._last_ended_at = 0.0
+        self._is_about_to_serve = False
 
     async def run(self, job: Job) -> None:
         """Return when the job is finished, with its logits in its pairs. Cancelling withdraws it."""
         self._lanes.add(job)
-        if self._serving is None or self._serving.done():
-            self._serving = asyncio.create_task(self._serve())
+        self._serve_soon()
         try:
             await job.finished.wait()
         finally:
             job.close()
 
-    async def close(self) -> None:
-        """Wait for the forward pass under way. Pairs that are still waiting fail."""
-        self._is_closed = True
-        await asyncio.to_thread(self.device_thread.shutdown)
+    def _serve_soon(self) -> None:
+        # Not at once, so that the jobs of one turn of the loop share a batch.
+        if not self._is_about_to_serve:
+            self._is_about_to_serve = True
+            asyncio.get_running_loop().call_soon(self._serve)
 
-    async def _serve(self) -> None:
-        while choice := self._lanes.choose():
+    def _serve(self) -> None:
+        self._is_about_to_serve = False
+        while len(self._running) < self.device.queue_depth and (choice := self._lanes.choose()):
             lane, device_share = choice
-            batch = fill_batch(lane.jobs, time.monotonic(), device_share)
+            # A small batch is not queued behind another, since by waiting it can still grow.
+            if self._running and not lane.fills_half_a_batch():
+                return
+            batch = fill_batch(lane.jobs, self._free_at(), device_share)
             if batch.pairs:
-                self._lanes.charge(lane, await self._run(batch))
-                # Requests that are writing replies ask for their next steps now, in time to share a batch.
-                await asyncio.sleep(0)
+                task = asyncio.create_task(self._run(batch, lane))
+                self._running[task] = batch
+                task.add_done_callback(self._make_room)
 
-    async def _run(self, batch: Batch) -> float:
-        started = time.monotonic()
-        prompts = [pair.prompt for pair in batch.pairs]
-        logits = [[math.nan]] * len(prompts)
-        if not self._is_closed:
-            loop = asyncio.get_running_loop()
-            logits = await loop.run_in_executor(self.device_thread, _run_apart, batch.runner.engine, prompts)
-        seconds = time.monotonic() - started
+    def _free_at(self) -> float:
+        return max([time.monotonic(), *(batch.starts_at + batch.seconds for batch in self._running.values())])
+
+    def _make_room(self, task: asyncio.Task[None]) -> None:
+        del self._running[task]
+        self._serve_soon()
+
+    async def _run(self, batch: Batch, lane: Lane) -> None:
+        queued_at = time.monotonic()
+        try:
+            logits = await self.device.run(batch.runner, [pair.prompt for pair in batch.pairs], batch.seconds)
+        except DeviceError:
+            # The jobs end with their pairs unscored, and whoever asked finds the cause on the device.
+            for job in batch.jobs:
+                job.finished.set()
+            return
+        started_at, self._last_ended_at = max(queued_at, self._last_ended_at), time.monotonic()
+        seconds = self._last_ended_at - started_at
         batch.runner.speed.observe(batch.tokens, seconds)
+        self._lanes.charge(lane, seconds)
         for pair, own in zip(batch.pairs, logits, strict=True):
             pair.logits = own
-        for job in {job for pair in batch.pairs for job in pair.jobs}:
+        jobs = batch.jobs
+        for job in jobs:
             job.settle()
-        return seconds
+        if self._on_batch:
+            self._on_batch(BatchReport(batch.runner.model, batch.tokens, len(logits), len(jobs), seconds))
 
 
-def _run_apart(engine: Engine, prompts: Sequence[Prompt]) -> list[list[float]]:
-    """Run a batch, halving it on failure, so that a prompt that cannot run gets NaN and harms no other."""
-    try:
-        return engine.run(prompts)
-    except Exception as error:
-        if len(prompts) == 1:
-            log.error("the model failed on a pair", error=without_message(error))
-            return [[math.nan]]
-    # Outside the handler, whose traceback would keep the failed pass's memory alive.
-    half = len(prompts) // 2
-    return _run_apart(engine, prompts[:half]) + _run_apart(engine, prompts[half:])
+class Schedulers:
+    """A scheduler for each device that a process's models use."""
+
+    def __init__(self, on_batch: Callable[[BatchReport], None] | None = None) -> None:
+        self.health = Health()
+        self._on_batch = on_batch
+        self._by_device: dict[str, Scheduler] = {}
+
+    def of(self, device: str, queue_depth: int) -> Scheduler:
+        if device not in self._by_device:
+            self._by_device[device] = Scheduler(Device(device, self.health, queue_depth), self._on_batch)
+        return self._by_device[device]
+
+    async def close(self) -> None:
+        while self._by_device:
+            await self._by_device.popitem()[1].device.close()

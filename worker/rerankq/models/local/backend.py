@@ -11,7 +11,7 @@ from rerankq.models.local.host import Host
 from rerankq.models.local.judge import LocalJudge
 from rerankq.models.local.loading import load_model
 from rerankq.models.local.scorer import LocalScorer
-from rerankq.scheduling.scheduler import Scheduler
+from rerankq.scheduling.scheduler import Schedulers
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,13 @@ class LocalBackend:
 
 
 async def open_local(
-    model: ModelConfig, config: Config, schedulers: dict[str, Scheduler], resources: AsyncExitStack
+    model: ModelConfig, config: Config, schedulers: Schedulers, resources: AsyncExitStack
 ) -> LocalBackend:
-    device = str(choose_device(model.device))
-    if device not in schedulers:
-        schedulers[device] = Scheduler()
-        resources.push_async_callback(schedulers[device].close)
-    thread = schedulers[device].device_thread
-    loaded = await asyncio.get_running_loop().run_in_executor(thread, load_model, model, config.profiles)
-    host = Host(model, loaded, schedulers[device], share_pairs=config.cache.enabled)
+    device = choose_device(model.device)
+    scheduler = schedulers.of(str(device), queue_depth=2 if device.type == "cuda" else 1)
+    threads = scheduler.device.threads
+    loaded = await asyncio.get_running_loop().run_in_executor(threads, load_model, model, config.profiles)
+    host = Host(model, loaded, scheduler, share_pairs=config.cache.enabled)
     resources.callback(host.close)
     return LocalBackend(host)
 

@@ -76,7 +76,7 @@ def load_model(config: ModelConfig, profiles: Mapping[str, Profile] | None = Non
         profile=profile,
         tokenizing=tokenizing,
         literacy=Literacy.named(config.scripts) if config.scripts else Literacy.of(backend),
-        runner=Runner(engine, batch_tokens, speed),
+        runner=Runner(engine, batch_tokens, speed, name, probes[0], config.timeout_seconds),
     )
 
 
