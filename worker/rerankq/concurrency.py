@@ -1,4 +1,4 @@
-"""Works through many items with a bounded number of tasks."""
+"""Small patterns over asyncio tasks."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -21,3 +21,13 @@ async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[object]], a
     finally:
         for turn in turns:
             turn.cancel()
+
+
+async def first_of(*awaitables: Awaitable[T]) -> T:
+    """The outcome of whichever ends first. The others are cancelled."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        return await next(asyncio.as_completed(tasks))
+    finally:
+        for task in tasks:
+            task.cancel()

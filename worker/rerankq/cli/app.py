@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from rerankq.cli.options import ConfigFile, File, Model, Servers
 from rerankq.errors import RerankqError
 
 app = typer.Typer(
@@ -14,17 +15,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-File = Annotated[
-    str, typer.Argument(help="JSON Lines (plain or .gz), a JSON object or array, or - for stdin.")
-]
-ConfigFile = Annotated[Path | None, typer.Option("--config", envvar="RERANKQ_CONFIG", help="A TOML file.")]
-Model = Annotated[
-    str | None, typer.Option(envvar="RERANKQ_MODEL", help="A hub name or a folder, for the default pipeline.")
-]
-Servers = Annotated[
-    str | None, typer.Option(envvar="RERANKQ_BOOTSTRAP_SERVERS", help="Kafka's address; else localhost:9092.")
-]
 
 
 @app.command()
