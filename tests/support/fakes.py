@@ -15,6 +15,7 @@ from rerankq.ranking.stage import Stage
 class TableScorer:
     """Looks logits up by text. A text that is not in the table is a model error, or hangs."""
 
+    fingerprint = "table@1"
     takes_instruction = True
     gives_probabilities = False
 

@@ -18,16 +18,10 @@ from rerankq.scheduling.cache import CachedScorer, ScoreCache
 from rerankq.scheduling.scheduler import Schedulers
 
 
-class FingerprintedScorer(Scorer, Protocol):
-    @property
-    def fingerprint(self) -> str | None:
-        """Differs wherever two scorers could differ on one question and passage. None if that is unknown."""
-
-
 class Backend(Protocol):
     """A model that stages share. Each method raises `ModelError` if the model cannot serve the stage."""
 
-    def scorer(self, stage: StageConfig) -> FingerprintedScorer: ...
+    def scorer(self, stage: StageConfig) -> Scorer: ...
 
     def judge(self, stage: StageConfig) -> Judge: ...
 

@@ -6,6 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
 
+# Generous: a token for each character of "[100] > ".
+REPLY_TOKENS_PER_LABEL = 8
+
 Mode = Literal["pointwise", "listwise", "pairwise", "setwise"]
 Readout = Literal["logits", "text"]
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 from rerankq.config import Config, PipelineConfig
 from rerankq.config.loading import load_config
 from rerankq.extras import needing_extra
-from rerankq.logs import log, without_message
+from rerankq.logs import log, request_id, without_message
 from rerankq.messages import Request, Result, build_request
 from rerankq.pipelines import open_pipelines
 from rerankq.ranking.cascade import Cascade
@@ -39,19 +39,19 @@ class Reranker:
         on_batch: Callable[[BatchReport], None] | None = None,
     ) -> None:
         self.config = load_config(config, model=model)
-        self._pipelines: dict[str, Cascade] = {}
+        self.pipelines: dict[str, Cascade] = {}
         self._schedulers = Schedulers(on_batch)
         self._resources = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as resources:
             resources.push_async_callback(self._schedulers.close)
-            self._pipelines = await open_pipelines(self.config, self._schedulers, resources)
+            self.pipelines = await open_pipelines(self.config, self._schedulers, resources)
             self._resources = resources.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._pipelines = {}
+        self.pipelines = {}
         await self._resources.aclose()
 
     async def watch(self) -> None:
@@ -82,23 +82,26 @@ class Reranker:
         Its deadline counts from `sent_at` (Unix time), and ranking ends `margin_ms` before that deadline.
         Raises `DeviceError` if a device has failed, so that another process can give a better answer.
         """
-        if not self._pipelines:
+        if not self.pipelines:
             raise RuntimeError("use a Reranker inside `async with`, which loads its models")
-        if (pipeline := self._pipelines.get(request.pipeline)) is None:
+        if (pipeline := self.pipelines.get(request.pipeline)) is None:
             message = (
-                f"there is no pipeline {request.pipeline[:80]!r}; the pipelines are {list(self._pipelines)}"
+                f"there is no pipeline {request.pipeline[:80]!r}; the pipelines are {list(self.pipelines)}"
             )
             return Result.refusing(request, "unknown_pipeline", message)
         if problem := self.config.limits.too_many_documents(len(request.documents)):
             return Result.refusing(request, "too_large", problem)
+        logged_as = request_id.set(request.id)
         try:
             result = await pipeline.rank(
                 request, _urgency(request, pipeline.config, sent_at, bulk, margin_ms)
             )
         except Exception as error:
-            log.error("ranking failed", id=request.id, error=without_message(error))
+            log.error("ranking failed", error=without_message(error))
             message = f"ranking failed with {type(error).__name__}; see the log"
             result = Result.refusing(request, "internal", message)
+        finally:
+            request_id.reset(logged_as)
         self._schedulers.health.check()
         return result
 

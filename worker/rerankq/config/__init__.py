@@ -7,6 +7,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from rerankq.config.kafka import KafkaConfig
 from rerankq.config.models import CacheConfig, ModelConfig
+from rerankq.config.monitoring import MonitoringConfig
 from rerankq.config.pipelines import PipelineConfig, StageConfig
 from rerankq.config.worker import WorkerConfig
 from rerankq.decoding import Limits
@@ -22,6 +23,7 @@ class Config(BaseSettings):
 
     kafka: KafkaConfig = KafkaConfig()
     worker: WorkerConfig = WorkerConfig()
+    monitoring: MonitoringConfig = MonitoringConfig()
     limits: Limits = Limits()
     cache: CacheConfig = CacheConfig()
     profiles: dict[str, Profile] = {}

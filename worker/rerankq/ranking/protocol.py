@@ -77,6 +77,10 @@ class Model(Protocol):
         """name@revision"""
 
     @property
+    def fingerprint(self) -> str | None:
+        """Differs wherever two models could answer one question differently. None if that is unknown."""
+
+    @property
     def takes_instruction(self) -> bool: ...
 
     def can_read(self, query: str, passages: list[Passage]) -> bool:

@@ -52,6 +52,7 @@ class CachedScorer:
 
     def __init__(self, scorer: Scorer, fingerprint: str, cache: ScoreCache) -> None:
         self.name = scorer.name
+        self.fingerprint = fingerprint
         self.takes_instruction = scorer.takes_instruction
         self.gives_probabilities = scorer.gives_probabilities
         self.can_read = scorer.can_read

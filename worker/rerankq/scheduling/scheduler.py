@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextvars import Context
 
 from rerankq.errors import DeviceError
 from rerankq.scheduling.batching import Batch, fill_batch
@@ -18,6 +19,7 @@ class Scheduler:
         self.device = device
         self._on_batch = on_batch
         self._lanes = Lanes()
+        self._context = Context()  # Its own, or a batch's logs would carry one request's id.
         self._running: dict[asyncio.Task[None], Batch] = {}
         self._last_ended_at = 0.0
         self._is_about_to_serve = False
@@ -35,7 +37,7 @@ class Scheduler:
         # Not at once, so that the jobs of one turn of the loop share a batch.
         if not self._is_about_to_serve:
             self._is_about_to_serve = True
-            asyncio.get_running_loop().call_soon(self._serve)
+            asyncio.get_running_loop().call_soon(self._serve, context=self._context)
 
     def _serve(self) -> None:
         self._is_about_to_serve = False

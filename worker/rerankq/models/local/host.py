@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from rerankq.config import ModelConfig
+from rerankq.models.fingerprints import fingerprint
 from rerankq.models.local import checks
 from rerankq.models.local.loading import LoadedModel
 from rerankq.models.local.prompts import Prompter
@@ -50,6 +51,10 @@ class Host:
         if self.config.self_check:
             checks.check_tokens(prompter)
         return prompter
+
+    def fingerprint(self, prompter: Prompter, count: int) -> str:
+        texts = prompter.template(count, prompter.form.takes_instruction).texts
+        return fingerprint(prompter.form, self.model.weights, texts, self.model.tokenizing.context_tokens)
 
     def job(self, prompts: Sequence[Prompt], urgency: Urgency, traffic: Traffic) -> Job:
         return Job(self.model.runner, prompts, urgency, traffic, share=self._share_pairs)

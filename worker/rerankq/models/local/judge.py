@@ -7,9 +7,10 @@ from rerankq.config import StageConfig
 from rerankq.errors import ModelError
 from rerankq.models.local.answers import reading_of, spellings
 from rerankq.models.local.host import SLICE_PROMPTS, Host, traffic_of
-from rerankq.models.local.prompts import REPLY_TOKENS_PER_LABEL, as_bytes
+from rerankq.models.local.prompts import as_bytes
 from rerankq.models.local.writing import AFTER_LABEL, write_ranking
 from rerankq.models.profiles import format_for_stage
+from rerankq.prompt_formats import REPLY_TOKENS_PER_LABEL
 from rerankq.ranking.protocol import Comparison, Passage, Scoresheet
 from rerankq.ranking.replies import Permutation
 from rerankq.scheduling.jobs import Memory, Pair, Prompt, Traffic
@@ -29,6 +30,7 @@ class LocalJudge:
         self._stage = stage
         self._writes = readout == "text"
         self._prompter = host.prompter(form, stage.group_size, keeps_room_for_reply=self._writes)
+        self.fingerprint = host.fingerprint(self._prompter, stage.group_size)
         labels = form.labels_for(stage.group_size)
         answers = () if self._writes else form.answers or labels
         self._reading = reading_of(self._prompter, answers, check=host.config.self_check)

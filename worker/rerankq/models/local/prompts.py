@@ -17,12 +17,9 @@ from rerankq.models.user_text import (
     query_limit,
     shared_limit,
 )
-from rerankq.prompt_formats import PromptFormat
+from rerankq.prompt_formats import REPLY_TOKENS_PER_LABEL, PromptFormat
 from rerankq.ranking.protocol import Question
 from rerankq.scheduling.jobs import Prompt, Reading
-
-# Generous: a token for each character of "[100] > ".
-REPLY_TOKENS_PER_LABEL = 8
 
 
 @dataclass(frozen=True)

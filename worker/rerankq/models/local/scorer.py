@@ -25,9 +25,7 @@ class LocalScorer:
         self._host = host
         self._template = self.prompter.template(1, form.takes_instruction)
         self._max_tokens = stage.max_document_tokens * stage.max_chunks_per_doc
-        self.fingerprint: str | None = repr(
-            (model.weights, form, self._template, model.tokenizing.context_tokens)
-        )
+        self.fingerprint = host.fingerprint(self.prompter, 1)
 
     def expected_seconds(self, passages: list[Passage]) -> float:
         tokens = (

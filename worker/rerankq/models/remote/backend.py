@@ -11,18 +11,18 @@ from tokenizers import Tokenizer
 from rerankq.config import Config, ModelConfig, StageConfig
 from rerankq.errors import ModelError
 from rerankq.logs import log
+from rerankq.models.fingerprints import fingerprint
 from rerankq.models.profiles import format_for_stage, named_profile
 from rerankq.models.remote.calls import Caller
 from rerankq.models.remote.readers import RemoteJudge, RemoteScorer, answer_logprobs
 from rerankq.models.remote.server import Ask, Server, ServerError
 from rerankq.models.remote.wording import Wording, open_tokenizer
 from rerankq.models.scripts import Literacy
-from rerankq.prompt_formats import Profile, Readout
+from rerankq.prompt_formats import REPLY_TOKENS_PER_LABEL, Profile, Readout
 from rerankq.ranking.protocol import Urgency
 
 DEFAULT_CONTEXT_TOKENS = 8192
 SHORT_REPLY_TOKENS = 24
-REPLY_TOKENS_PER_LABEL = 8
 PROBE = "Is Paris the capital of France? Answer Yes or No."
 
 Reader = TypeVar("Reader", RemoteScorer, RemoteJudge)
@@ -63,7 +63,7 @@ class RemoteBackend:
             caller=self.caller,
             literacy=Literacy.named(config.scripts or ["any"]),
             # With no revision, nothing would show that the server's model has changed.
-            fingerprint=repr((identity, form, readout, context)) if config.revision else None,
+            fingerprint=fingerprint(form, *identity, readout, context) if config.revision else None,
         )
 
     def _readout(self, stage: StageConfig) -> Readout:
