@@ -1,6 +1,6 @@
 import orjson
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rerankq import Request, Result
@@ -91,10 +91,29 @@ def test_an_invalid_request_names_its_cause_and_keeps_its_identity(fields, messa
     assert message in result.error.message
 
 
-@pytest.mark.parametrize("raw", [b"", b"{", b"\xff\xfe", b'{"query":"\\ud800"}', b'{"min_score":NaN}'])
+@pytest.mark.parametrize("raw", [b"", b"{", b"\xff\xfe", b'{"id":"\\ud800"}', b"[NaN]"])
 def test_invalid_json(raw):
     result = decode(raw, "t:0:7", Limits())
     assert (result.error.code, result.id) == ("invalid_json", "t:0:7")
+
+
+@pytest.mark.parametrize(
+    ("field", "message"),
+    [
+        (
+            rb'"query":"cut \ud83d"',
+            "query: has a lone surrogate, or bytes that are not UTF-8, at character 4",
+        ),
+        (b'"documents":["a",{"text":"caf\xe9"}]', "documents[1].text: has a lone surrogate, or bytes"),
+        (rb'"documents":[{"\udc00":1}]', r"documents[0].'\udc00': is a key that is not valid Unicode"),
+        (b'"min_score":NaN', "min_score: is NaN or infinite"),
+        (b'"documents":[{"text":"a","bm25":-Infinity}]', "documents[0].bm25: is NaN or infinite"),
+    ],
+)
+def test_a_value_that_json_forbids_is_located_and_the_identity_kept(field, message):
+    result = decode(b'{%s,"id":9,"metadata":["\\ud83d\\ude00"]}' % field, 1, Limits())
+    assert (result.error.code, result.id, result.metadata) == ("invalid_json", 9, ["😀"])
+    assert result.error.message.startswith(message)
 
 
 @pytest.mark.parametrize(
@@ -147,3 +166,33 @@ def test_any_fields_give_a_request_that_survives_a_round_trip_or_an_error(fields
         assert decode(message.to_json(), None, Limits()) == message
     else:
         assert Result.model_validate_json(message.to_json()).error.message
+
+
+WHOLE = orjson.dumps({"id": "i", "query": "é", "documents": [{"text": "a"}], "metadata": {"k": [1, "v"]}})
+SPLICES = [
+    rb"\ud800",
+    rb"\udc00",
+    rb"\u0000",
+    b"\xff",
+    b"NaN,",
+    b"1e999,",
+    b"9" * 5000,
+    b"[" * 5000,
+    b'"',
+    b"}",
+]
+
+
+@settings(max_examples=500)
+@given(
+    st.lists(
+        st.tuples(st.integers(0, len(WHOLE)), st.sampled_from(SPLICES) | st.binary(max_size=3)), max_size=3
+    )
+)
+def test_any_bytes_give_an_answer_that_can_be_published(splices):
+    raw = WHOLE
+    for at, splice in splices:
+        raw = raw[:at] + splice + raw[at:]
+    message = decode(raw, 1, Limits())
+    result = Result.unranked(message, "timeout", 0) if isinstance(message, Request) else message
+    assert orjson.loads(result.to_json())["status"] == result.status

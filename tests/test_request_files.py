@@ -75,6 +75,16 @@ def test_a_bad_element_spoils_no_other():
     assert [isinstance(message, Result) for message in messages] == [False, True, True, False]
 
 
+@pytest.mark.parametrize("in_array", [False, True])
+@pytest.mark.parametrize("lost", ["\n  ]", "\n}"])
+def test_a_bracket_left_open_in_a_pretty_file_spoils_no_other_request(in_array, lost):
+    first, second, third = (json.dumps(request, indent=2) for request in REQUESTS)
+    pieces = [first, second.replace(lost, ""), third]
+    messages = read("[\n" + ",\n".join(pieces) + "]" if in_array else "\n".join(pieces))
+    assert [isinstance(message, Result) for message in messages] == [False, True, False]
+    assert messages[1].error.message.startswith(f"line {10 + in_array}: ")
+
+
 @pytest.mark.parametrize("text", ["", " \n", "[]", "[\n]\n"])
 def test_nothing(text):
     assert read(text) == []

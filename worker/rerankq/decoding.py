@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 from pydantic_core import ErrorDetails, from_json
 
+from rerankq.json_flaws import diagnose
 from rerankq.messages import ErrorCode, Failure, Id, Request, Result
 
 MAX_PROBLEMS_NAMED = 3
@@ -48,13 +49,16 @@ def decode(raw: bytes, default_id: Id, limits: Limits) -> Request | Result:
     too_deep = f"the JSON is nested deeper than limits.max_json_depth, {limits.max_json_depth}"
     if problem := limits.too_many_bytes(len(raw)):
         return refuse("too_large", problem, {})
+    if not (raw := raw.removeprefix(BOM_UTF8)):
+        return refuse("invalid_json", "the message is empty", {})
     try:
         # Not orjson, which would round integers past 64 bits in ids and metadata.
-        sent = from_json(raw.removeprefix(BOM_UTF8), allow_inf_nan=False, cache_strings="keys")
+        sent = from_json(raw, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         if str(error).startswith("recursion limit"):
             return refuse("too_large", too_deep, {})
-        return refuse("invalid_json", f"not valid UTF-8 JSON: {error}", {})
+        flaw, readable = diagnose(raw)
+        return refuse("invalid_json", flaw or f"not valid UTF-8 JSON: {error}", readable)
     if not isinstance(sent, dict):
         return refuse("invalid_request", "a request is a JSON object with 'query' and 'documents'", {})
     for documents in (sent.get("documents"), sent.get("candidates")):

@@ -74,16 +74,25 @@ def _spread_values(lines: Iterable[Line], *, in_array: bool) -> Iterator[Line]:
     """
     depth = -1 if in_array else 0
     parts: list[bytes] = []
-    starts_on = 0
+    starts_on = column = 0
     for number, line in lines:
         start = 0
+        if (
+            depth == 1
+            and line[: column + 1].lstrip().startswith(b"{")
+            and not parts[-1].rstrip().endswith(b":")
+        ):
+            # Only a key could stand here, so a bracket was left open and this is the next request.
+            yield starts_on, b"".join(parts)
+            depth, parts = 0, []
         for token in _STRING_OR_MARK.finditer(line):
             mark, was_outside = token[0], depth <= 0
             depth += (mark in (b"{", b"[")) - (mark in (b"}", b"]"))
             if was_outside and (mark in (b",", b"]") or (mark == b"[" and depth <= 0)):
                 continue
             if was_outside:
-                starts_on, start = number, token.start()
+                starts_on = number
+                start = column = token.start()
             if depth <= 0:
                 yield starts_on, b"".join([*parts, line[start : token.end()]])
                 depth, parts = 0, []
