@@ -2,7 +2,8 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from rerankq.kafka.ledger import MAX_NOTE_BYTES, Checkpoint, Ledger
+from rerankq.kafka.ledger import NEVER_COMMITTED, Ledger
+from rerankq.kafka.notes import MAX_NOTE_BYTES, Checkpoint
 
 OFFSETS = [offset for offset in range(3, 60) if offset % 7]
 
@@ -12,12 +13,12 @@ class Owners(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.answered, self.committed = [], None
+        self.answered, self.committed = [], NEVER_COMMITTED
         self.take_over()
 
     def take_over(self):
         self.ledger, self.in_flight = Ledger(self.committed), []
-        self.unread = [offset for offset in OFFSETS if not self.committed or offset >= self.committed.offset]
+        self.unread = [offset for offset in OFFSETS if offset >= self.committed.offset]
 
     @precondition(lambda self: self.unread)
     @rule(count=st.integers(1, 6))
@@ -33,16 +34,21 @@ class Owners(RuleBasedStateMachine):
         self.answered.append(offset)
         self.ledger.finish(offset)
 
+    @precondition(lambda self: not self.unread or self.unread[0] > self.ledger.next_offset)
     @rule()
-    def hand_over(self):
-        self.committed = self.ledger.checkpoint()
+    def skip_a_gap(self):
+        self.ledger.skip_to(self.unread[0] if self.unread else OFFSETS[-1] + 2)
+
+    @rule(is_final=st.booleans())
+    def hand_over(self, is_final):
+        self.committed = self.ledger.checkpoint(is_final=is_final)
         self.take_over()
 
     @invariant()
     def the_next_owner_would_do_exactly_what_is_left(self):
         checkpoint = self.ledger.checkpoint()
         heir = Ledger(checkpoint)
-        to_do = [offset for offset in OFFSETS if offset >= (heir.next_offset or 0) and heir.start(offset)]
+        to_do = [offset for offset in OFFSETS if offset >= heir.next_offset and heir.start(offset)]
         assert sorted(self.answered + to_do) == OFFSETS
 
 
@@ -52,7 +58,7 @@ TestOwners = Owners.TestCase
 def test_the_stored_format():
     ledger = Ledger(Checkpoint(40, '{"rerankq":1,"offset":40,"runs":[1,3,2,10]}'))
     assert [offset for offset in range(40, 58) if ledger.start(offset)] == [40, 44, 45, 56, 57]
-    assert ledger.checkpoint() == (40, '{"rerankq":1,"offset":40,"runs":[1,3,2,10]}')
+    assert ledger.checkpoint(is_final=True) == (40, '{"rerankq":1,"offset":40,"runs":[1,3,2,10]}')
 
 
 def test_a_note_too_long_for_kafka_repeats_records_and_loses_none():

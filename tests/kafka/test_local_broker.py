@@ -1,11 +1,16 @@
+import asyncio
+import os
 import socket
+import sys
 
+import psutil
 import pytest
 
 from rerankq import Config
 from rerankq.errors import BrokerError
 from rerankq.kafka.local import jars
 from rerankq.kafka.local.broker import LocalBroker
+from tests.support.helpers import eventually
 from tests.support.kafka import produce, records_in
 
 SMALL_JAR = next(jar for jar in jars.pinned_jars() if "slf4j-simple" in jar.coordinates)
@@ -24,6 +29,26 @@ async def test_it_needs_no_java_and_resumes_from_its_folder(tmp_path):
     async with LocalBroker(tmp_path) as broker:
         config = Config(kafka={"bootstrap_servers": broker.bootstrap_servers})
         assert [record.value for record in await records_in(config, "rerank.requests")] == [b"kept"]
+
+
+async def test_the_jvm_does_not_outlive_a_command_that_is_killed(tmp_path):
+    # Marks the storage as formatted, and the pipe then holds the JVM in its start-up for good.
+    (tmp_path / "data").mkdir()
+    os.mkfifo(tmp_path / "data" / "meta.properties")
+    command = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "rerankq", "broker", "--port=0", f"--dir={tmp_path}"
+    )
+    children = await eventually(lambda: len(found := psutil.Process(command.pid).children()) == 2 and found)
+    command.kill()
+    await command.wait()
+
+    def has_ended(child):
+        try:
+            return child.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    await eventually(lambda: all(map(has_ended, children)))
 
 
 def test_a_port_in_use_is_named(tmp_path):

@@ -1,17 +1,18 @@
 """The worker on a real broker. A gated ranker decides which records finish when."""
 
 import asyncio
+import contextlib
+from operator import attrgetter
 
 import orjson
 import pytest
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
-from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import CorruptRecordException, NotEnoughReplicasError, NotLeaderForPartitionError
-from aiokafka.producer import message_accumulator, producer
-from aiokafka.record import default_records
 
 from rerankq import Result
+from rerankq.errors import BrokerError
 from rerankq.kafka import cluster, publisher
 from rerankq.kafka.worker import Worker
 from tests.support.helpers import eventually
@@ -22,6 +23,8 @@ from tests.support.kafka import (
     await_results,
     body,
     committed,
+    create_topic,
+    ids,
     produce,
     records_in,
     running_worker,
@@ -32,15 +35,6 @@ from tests.support.kafka import (
 def ranker(config):
     config.worker.drain_ms = 0
     return GatedRanker()
-
-
-def ids(results):
-    return sorted(result.id for result in results)
-
-
-async def create_topic(config, name, **settings):
-    async with cluster.admin(config) as admin:
-        await admin.create_topics([NewTopic(name, 2, 1, topic_configs=settings)])
 
 
 async def test_missing_topics_are_created(config):
@@ -59,9 +53,10 @@ async def test_records_finish_out_of_order_and_the_commit_waits_for_the_slowest(
     await produce(config, body(0), body(1, "slow"), body(2), body(3), partition=0)
     async with running_worker(config, ranker):
         assert ids(await await_results(config, 3)) == [0, 2, 3]
-        await await_commit(config, 1, '{"rerankq":1,"offset":1,"runs":[1,2]}')
+        await await_commit(config, 1, '{"rerankq":1,"offset":1,"runs":[1,2],"held":true}')
         ranker.gates[1].set()
-        await await_commit(config, 4, "")
+        await await_commit(config, 4)
+    assert (await committed(config)).metadata == '{"rerankq":1,"offset":4}'
 
 
 async def test_an_offset_is_not_committed_until_its_result_is_acknowledged(config, ranker, monkeypatch):
@@ -75,7 +70,7 @@ async def test_an_offset_is_not_committed_until_its_result_is_acknowledged(confi
     monkeypatch.setattr(AIOKafkaProducer, "send_and_wait", refuse)
     async with running_worker(config, ranker):
         await eventually(lambda: len(refusals) >= 5)
-        await await_commit(config, 0)
+        assert (await committed(config)).offset == 0
         monkeypatch.setattr(AIOKafkaProducer, "send_and_wait", send)
         await await_commit(config, 1)
     assert ids(await await_results(config, 1)) == [0]
@@ -125,8 +120,8 @@ async def test_a_rebalance_hands_unfinished_records_over_and_repeats_no_result(c
 async def test_backpressure(config, ranker, limit):
     config.worker = config.worker.model_copy(update=limit)
     await produce(config, *(body(n, "slow") for n in range(10)), partition=0)
-    async with running_worker(config, ranker):
-        await await_commit(config, 0)
+    async with running_worker(config, ranker) as worker:
+        await eventually(lambda: worker.lag()[config.kafka.requests_topic] == 10)
         assert ranker.seen == [0, 1, 2]
         for n in range(10):
             ranker.gates[n].set()
@@ -162,25 +157,32 @@ async def test_records_dropped_by_a_failed_poll_are_fetched_again(config, ranker
         assert ids(await await_results(config, 2)) == [0, 1]
 
 
-async def test_a_partition_that_cannot_be_decoded_holds_up_no_other_and_is_not_committed(
-    config, ranker, caplog, monkeypatch
-):
-    class NotUtf8(str):
-        def encode(self, *_):
-            return b"\xff"
+@pytest.mark.parametrize("part", ["_fetcher._fetch_task", "_sender._sender_task"])
+async def test_a_worker_whose_kafka_client_has_died_ends(config, ranker, monkeypatch, part):
+    check_alive = cluster.check_alive
 
-    # The compiled batch builder would not call that method.
-    monkeypatch.setattr(
-        message_accumulator, "DefaultRecordBatchBuilder", default_records._DefaultRecordBatchBuilderPy
-    )
-    monkeypatch.setattr(producer, "DefaultRecordBatchBuilder", default_records._DefaultRecordBatchBuilderPy)
-    await produce(config, body(0), partition=0, headers=[(NotUtf8("x"), b"")])
-    await produce(config, body(1), body(2), partition=1)
-    async with running_worker(config, ranker):
-        await eventually(lambda: "its partition waits" in caplog.text)
-        await produce(config, body(3), partition=1)
-        assert ids(await await_results(config, 3)) == [1, 2, 3]
-    assert await committed(config) is None
+    def break_and_check(client):
+        with contextlib.suppress(AttributeError):
+            attrgetter(part)(client).cancel()
+        check_alive(client)
+
+    monkeypatch.setattr(cluster, "check_alive", break_and_check)
+    await (worker := Worker(config)).create_topics()
+    with pytest.RaisesGroup(pytest.RaisesExc(BrokerError, match="client has failed"), flatten_subgroups=True):
+        await worker.run(ranker, asyncio.Event())
+
+
+async def test_lag_counts_records_in_flight_and_those_that_a_full_worker_has_not_fetched(config, ranker):
+    config.worker.max_in_flight = 2
+    answered = []
+    await produce(config, body(0), body(1, "slow"), body(2, "slow"), partition=0, headers=[("mine", b"x")])
+    async with running_worker(config, ranker, on_answered=answered.append) as worker:
+        await eventually(lambda: answered and worker.in_flight == 2)
+        await produce(config, body(3), body(4), partition=1)
+        expected = {config.kafka.requests_topic: 4, config.kafka.bulk_requests_topic: 0}
+        await eventually(lambda: worker.lag() == expected)
+    [first] = answered
+    assert (first.request.id, first.result.id, first.headers, first.bulk) == (0, 0, (("mine", b"x"),), False)
 
 
 async def test_a_reply_topic_that_vanishes_does_not_hold_its_record_for_ever(config, ranker, monkeypatch):
@@ -231,14 +233,37 @@ async def test_what_a_topic_will_not_take_is_made_smaller(config, ranker):
     )
     async with running_worker(config, ranker):
         results = {result.id: result for result in await await_results(config, 3)}
-        [pointer] = await await_records(config, config.kafka.dlq_topic, 1)
+        pointers = await await_records(config, config.kafka.dlq_topic, 2)
     assert (results[0].status, results[0].warnings, len(results[0].results)) == (
         "ok",
         ["documents_omitted"],
         1,
     )
     assert results[1].error.code == "too_large"
-    assert (pointer.value, dict(pointer.headers)["rerankq.omitted"]) == (b"", b"true")
+    assert [(each.value, dict(each.headers)["rerankq.omitted"]) for each in pointers] == [(b"", b"true")] * 2
+
+
+async def test_results_that_are_too_large_only_together_are_all_whole(config, ranker):
+    await create_topic(config, config.kafka.results_topic, **{"max.message.bytes": "5000"})
+    await produce(config, *(body(n, metadata="x" * 3000) for n in range(10)), key=b"same")
+    async with running_worker(config, ranker):
+        results = await await_results(config, 10)
+    assert [(result.status, len(result.metadata)) for result in results] == [("ok", 3000)] * 10
+
+
+async def test_a_topic_that_takes_nothing_holds_its_records_and_is_logged_once(config, ranker, caplog):
+    await create_topic(config, config.kafka.results_topic, **{"max.message.bytes": "10"})
+    await produce(config, *map(body, range(5)), partition=0)
+    async with running_worker(config, ranker):
+        await eventually(lambda: "cannot write to" in caplog.text)
+        assert (await committed(config)).offset == 0
+        async with cluster.admin(config) as admin:
+            topic = ConfigResource(
+                ConfigResourceType.TOPIC, config.kafka.results_topic, {"max.message.bytes": "9999"}
+            )
+            await admin.alter_configs([topic])
+        assert ids(await await_results(config, 5)) == list(range(5))
+    assert caplog.text.count("cannot write to") == 1
 
 
 @pytest.mark.parametrize("reply_header", ["kafka_replyTopic", "reply_to"])

@@ -6,6 +6,7 @@ from collections import defaultdict
 
 import orjson
 from aiokafka import TopicPartition
+from aiokafka.admin import NewTopic
 
 from rerankq import Result
 from rerankq.kafka import cluster
@@ -28,8 +29,8 @@ class GatedRanker:
 
 
 @contextlib.asynccontextmanager
-async def running_worker(config, ranker):
-    worker, stop = Worker(config), asyncio.Event()
+async def running_worker(config, ranker, **options):
+    worker, stop = Worker(config, **options), asyncio.Event()
     await worker.create_topics()
     running = asyncio.create_task(worker.run(ranker, stop))
     try:
@@ -49,6 +50,15 @@ async def produce(config, *values, topic=None, **options):
     async with cluster.producer(config) as producer:
         topic = topic or config.kafka.requests_topic
         await asyncio.gather(*[await producer.send(topic, value, **options) for value in values])
+
+
+async def create_topic(config, name, **settings):
+    async with cluster.admin(config) as admin:
+        await admin.create_topics([NewTopic(name, 2, 1, topic_configs=settings)])
+
+
+def ids(results):
+    return sorted(result.id for result in results)
 
 
 async def records_in(config, topic):
@@ -82,9 +92,9 @@ async def committed(config, partition=0):
     return offsets.get(TopicPartition(config.kafka.requests_topic, partition))
 
 
-async def await_commit(config, offset, note=None):
+async def await_commit(config, offset, note=None, partition=0):
     async def is_there():
-        commit = await committed(config)
+        commit = await committed(config, partition)
         return commit and commit.offset == offset and note in (None, commit.metadata)
 
     await eventually(is_there)

@@ -15,6 +15,7 @@ from rerankq.config.loading import load_config
 from rerankq.errors import BrokerError, RerankTimeoutError
 from rerankq.kafka import cluster
 from rerankq.kafka.inbox import Inbox, open_inbox
+from rerankq.kafka.sending import send
 from rerankq.messages import Request, Result, build_request
 
 DEFAULT_TIMEOUT_S = 60.0
@@ -93,9 +94,7 @@ class RerankClient:
 
     async def _exchange(self, inbox: Inbox, request: Request, value: bytes) -> Result:
         with inbox.expect() as (headers, reply):
-            try:
-                await self._producer.send_and_wait(self._requests_topic, value, headers=headers)
-            except cluster.TOO_LARGE:
+            if not await send(self._producer, self._requests_topic, value, None, headers):
                 problem = f"the message has {len(value):,} bytes, more than {self._requests_topic} takes"
                 return Result.refusing(request, "too_large", problem)
             return Result.model_validate_json(await reply)

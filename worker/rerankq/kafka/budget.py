@@ -1,6 +1,17 @@
 """Backpressure: how many records, and how many bytes, may be in flight."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Collection
+
+from aiokafka import ConsumerRecord
+
+
+def size_of(record: ConsumerRecord) -> int:
+    size = len(record.value or b"") + len(record.key or b"")
+    for name, value in record.headers:
+        size += len(name) + len(value or b"")
+    return size
 
 
 class Budget:
@@ -13,12 +24,15 @@ class Budget:
         self._max_bytes = max_bytes
         self._released = asyncio.Event()
 
-    async def room(self) -> int:
-        """Wait until another record may start, and return how many may, going by count."""
+    async def room(self) -> tuple[int, int]:
+        """Wait until another record may start, and return the records and the bytes that are left."""
         while self.records >= self._max_records or self._bytes >= self._max_bytes:
-            self._released.clear()
-            await self._released.wait()
-        return self._max_records - self.records
+            await self._next_release()
+        return self._max_records - self.records, self._max_bytes - self._bytes
+
+    async def until_empty(self) -> None:
+        while self.records:
+            await self._next_release()
 
     def take(self, size: int) -> None:
         self.records += 1
@@ -28,3 +42,27 @@ class Budget:
         self.records -= 1
         self._bytes -= size
         self._released.set()
+
+    async def _next_release(self) -> None:
+        self._released.clear()
+        await self._released.wait()
+
+
+class Quarantine:
+    """Gives one record the whole worker, so that a crash can be blamed on it."""
+
+    def __init__(self, budgets: Collection[Budget]) -> None:
+        self._budgets = budgets
+        self._turn = asyncio.Lock()
+
+    @contextlib.asynccontextmanager
+    async def alone(self) -> AsyncIterator[None]:
+        async with self._turn:
+            for budget in self._budgets:
+                await budget.until_empty()
+            yield
+
+    async def until_lifted(self) -> None:
+        """Others may start once this returns, until the caller next waits."""
+        async with self._turn:
+            pass

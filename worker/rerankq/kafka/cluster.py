@@ -2,33 +2,35 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, TypeVar
+import ssl
+from collections.abc import AsyncIterator
+from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.errors import (
+    KafkaConnectionError,
     KafkaError,
-    MessageSizeTooLargeError,
-    RecordListTooLargeError,
     TopicAlreadyExistsError,
+    UnsupportedSaslMechanismError,
     for_code,
 )
+from aiokafka.protocol.metadata import MetadataRequest
 
-from rerankq.config import Config
+from rerankq.config import Config, KafkaConfig
 from rerankq.errors import BrokerError
+from rerankq.kafka import batches
+from rerankq.kafka.security import security_options
+from rerankq.kafka.sending import MAX_BATCH_BYTES
 from rerankq.logs import log
 
 CONNECT_TIMEOUT_S = 15
+DIAGNOSIS_TIMEOUT_S = 3
 CLOSE_TIMEOUT_S = 3
-MAX_RETRY_DELAY_S = 5
 
 # Room above the request limit for headers, and so that a request just past it gets an answer.
 RECORD_HEADROOM_BYTES = 2**20
-
-TOO_LARGE = (MessageSizeTooLargeError, RecordListTooLargeError)
-
-T = TypeVar("T")
 
 
 def max_record_bytes(config: Config) -> int:
@@ -39,9 +41,10 @@ def admin(config: Config) -> contextlib.AbstractAsyncContextManager[AIOKafkaAdmi
     return _connected(AIOKafkaAdminClient, config)
 
 
-def producer(config: Config) -> contextlib.AbstractAsyncContextManager[AIOKafkaProducer]:
+def producer(config: Config, **options: Any) -> contextlib.AbstractAsyncContextManager[AIOKafkaProducer]:
+    sizes = {"max_request_size": max_record_bytes(config), "max_batch_size": MAX_BATCH_BYTES}
     # Not idempotent: one failed batch would leave that kind of producer out of sequence for good.
-    return _connected(AIOKafkaProducer, config, acks="all", max_request_size=max_record_bytes(config))
+    return _connected(AIOKafkaProducer, config, acks="all", **sizes, **options)
 
 
 def consumer(config: Config, **options: Any) -> contextlib.AbstractAsyncContextManager[AIOKafkaConsumer]:
@@ -55,23 +58,54 @@ def consumer(config: Config, **options: Any) -> contextlib.AbstractAsyncContextM
     )
 
 
+def check_alive(client: AIOKafkaConsumer | AIOKafkaProducer) -> None:
+    """aiokafka neither restarts a background task that has ended, nor works without it."""
+    if isinstance(client, AIOKafkaProducer):
+        tasks = [client._sender.sender_task]
+    else:
+        tasks = [client._fetcher.error_future, client._coordinator._coordination_task]
+    if any(task.done() for task in tasks):
+        raise BrokerError("the Kafka client has failed, and only a new worker can go on")
+
+
 @contextlib.asynccontextmanager
 async def _connected(kind: Any, config: Config, **options: Any) -> AsyncIterator[Any]:
     servers = config.kafka.bootstrap_servers
-    client = kind(bootstrap_servers=servers, client_id="rerankq", **options)
+    client = kind(bootstrap_servers=servers, client_id="rerankq", **security_options(config.kafka), **options)
     try:
         try:
-            await asyncio.wait_for(client.start(), CONNECT_TIMEOUT_S)
+            with batches.tolerated(max(config.worker.max_in_flight_bytes, max_record_bytes(config))):
+                await asyncio.wait_for(client.start(), CONNECT_TIMEOUT_S)
         except (KafkaError, OSError, ValueError) as error:
-            raise BrokerError(
-                f"cannot reach Kafka at {servers} ({type(error).__name__}); `rerankq broker` runs a local one"
-            ) from error
+            raise BrokerError(f"cannot reach Kafka at {servers}: {await _diagnose(config.kafka)}") from error
         yield client
     finally:
         # With the broker away, closing hangs or raises CancelledError. A task of its own contains both.
         closing = asyncio.create_task(client.close() if kind is AIOKafkaAdminClient else client.stop())
         await asyncio.wait([closing], timeout=CLOSE_TIMEOUT_S)
         closing.cancel()
+
+
+async def _diagnose(kafka: KafkaConfig) -> str:
+    """aiokafka only logs why it could not connect, so one connection is tried by hand."""
+    try:
+        host, port, _ = collect_hosts(kafka.bootstrap_servers, randomize=False)[0]
+        async with asyncio.timeout(DIAGNOSIS_TIMEOUT_S):
+            with contextlib.closing(await create_conn(host, port, **security_options(kafka))) as connection:
+                await connection.send(MetadataRequest([]))
+    except ssl.SSLCertVerificationError as error:
+        return (
+            f"its certificate is not trusted ({error.verify_message}); check kafka.ssl_ca_file and the host"
+        )
+    except (KafkaConnectionError, ssl.SSLError, ConnectionResetError):
+        return "it hung up; check kafka.security_protocol, and whether it wants a client certificate"
+    except UnsupportedSaslMechanismError:
+        return f"it does not offer the kafka.sasl_mechanism {kafka.sasl_mechanism}"
+    except KafkaError as error:
+        return f"it refused the login ({type(error).__name__}); check kafka.sasl_username and the password"
+    except (OSError, ValueError) as error:
+        return f"{type(error).__name__}; check the address, or run `rerankq broker` for a local one"
+    return "it answered too late"
 
 
 async def has_brokers(bootstrap_servers: str) -> bool:
@@ -83,19 +117,6 @@ async def has_brokers(bootstrap_servers: str) -> bool:
         return False
     finally:
         await client.close()
-
-
-async def persistently(what: str, attempt: Callable[[], Awaitable[T]]) -> T:
-    """Repeat `attempt` until Kafka lets it succeed."""
-    delay_s = 0.1
-    while True:
-        try:
-            return await attempt()
-        except (KafkaError, OSError) as error:
-            if delay_s >= 1:
-                log.warning(f"cannot {what}; retrying", error=type(error).__name__)
-        await asyncio.sleep(delay_s)
-        delay_s = min(delay_s * 2, MAX_RETRY_DELAY_S)
 
 
 async def ensure_topics(client: AIOKafkaAdminClient, config: Config, names: list[str]) -> None:

@@ -12,8 +12,9 @@ from aiokafka.errors import KafkaError
 from rerankq.config import Config
 from rerankq.errors import BrokerError
 from rerankq.kafka import cluster
+from rerankq.kafka.batches import Unreadable
 from rerankq.kafka.headers import CORRELATION_ID, Headers, asking_for_reply
-from rerankq.logs import log
+from rerankq.kafka.retrying import warn_rarely
 
 FETCH_RETRY_S = 0.5
 
@@ -41,11 +42,11 @@ class Inbox:
             try:
                 record = await self._consumer.getone()
             except KafkaError as error:
-                log.warning("cannot read results; retrying", error=type(error).__name__)
+                warn_rarely("cannot read results; retrying", error)
                 await asyncio.sleep(FETCH_RETRY_S)
                 continue
             reply = self._awaited.get(dict(record.headers).get(CORRELATION_ID))
-            if reply and not reply.done():
+            if reply and not reply.done() and not isinstance(record.value, Unreadable):
                 reply.set_result(record.value)
 
 

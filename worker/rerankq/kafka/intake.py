@@ -1,7 +1,6 @@
 """Consumes one requests topic as a member of the workers' group."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Collection
 from functools import partial
@@ -11,11 +10,12 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
 from rerankq.config import Config
-from rerankq.kafka import cluster
-from rerankq.kafka.budget import Budget
-from rerankq.kafka.fetching import Fetcher
-from rerankq.kafka.ledger import Checkpoint
+from rerankq.kafka import cluster, probe
+from rerankq.kafka.budget import Budget, Quarantine
+from rerankq.kafka.fetching import fetch
+from rerankq.kafka.notes import Checkpoint
 from rerankq.kafka.responder import Responder
+from rerankq.kafka.retrying import persistently, warn_rarely
 from rerankq.kafka.tenure import Tenure
 from rerankq.logs import log
 
@@ -29,29 +29,32 @@ CONSUMER_OPTIONS = {
     "fetch_max_wait_ms": 100,
     "fetch_max_bytes": 16 * 2**20,
 }
+FETCH_RETRY_S = 0.2
+SKIP_GAPS_EVERY_S = 1
 
 
 class Intake(ConsumerRebalanceListener):  # type: ignore[misc]
-    def __init__(self, config: Config, admin: AIOKafkaAdminClient, responder: Responder) -> None:
-        worker = config.worker
-        max_records = worker.max_bulk_in_flight if responder.bulk else worker.max_in_flight
-        self.budget = Budget(max_records, worker.max_in_flight_bytes)
+    def __init__(
+        self,
+        config: Config,
+        admin: AIOKafkaAdminClient,
+        responder: Responder,
+        budget: Budget,
+        quarantine: Quarantine,
+    ) -> None:
         self.topic = config.kafka.topics(bulk=responder.bulk)[0]
         self.joined = asyncio.Event()
+        self.probe = probe.Probe(admin, config.kafka)
         self._config = config
         self._admin = admin
         self._responder = responder
+        self._budget = budget
+        self._quarantine = quarantine
         self._consumer: AIOKafkaConsumer
         self._tasks = asyncio.TaskGroup()
         self._tenure: Tenure | None = None
         self._resuming: asyncio.Task[None] | None = None
         self._is_leaving = False
-        self._heard_at = 0.0
-        self.lag = 0
-
-    @property
-    def is_in_contact(self) -> bool:
-        return time.monotonic() - self._heard_at < self._config.kafka.session_timeout_ms / 1000 + 2
 
     async def run(self, start: asyncio.Event, stop: asyncio.Event, handed_over: asyncio.Barrier) -> None:
         """Join the group, answer records from `start` until `stop`, then hand over and leave the group."""
@@ -66,15 +69,18 @@ class Intake(ConsumerRebalanceListener):  # type: ignore[misc]
         )
         async with connection as self._consumer, self._tasks:
             self._consumer.subscribe([self.topic], listener=self)
-            polling = self._tasks.create_task(self._poll(start))
-            probing = self._tasks.create_task(self._probe())
+            loops = [self._tasks.create_task(loop) for loop in (self._poll(start), self._watch())]
             try:
                 await stop.wait()
+            except asyncio.CancelledError:
+                # With no hand-over, the next owner takes it for the crash that it is.
+                self._tenure = None
+                raise
             finally:
                 self._is_leaving = True
             # Cancelling a poll can drop fetched records. They are in no ledger, so they are not committed.
-            polling.cancel()
-            probing.cancel()
+            for loop in loops:
+                loop.cancel()
             if self._tenure:
                 await self._tenure.drain(self._config.worker.drain_ms / 1000)
             await self._hand_over()
@@ -83,7 +89,9 @@ class Intake(ConsumerRebalanceListener):  # type: ignore[misc]
 
     def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
         if not self._is_leaving:
-            self._tenure = Tenure(self._consumer, self._responder, self._tasks)
+            self._tenure = Tenure(
+                self._consumer, self._responder, self._budget, self._quarantine, self._tasks
+            )
             self._resuming = self._tasks.create_task(self._resume(self._tenure, assigned))
 
     async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
@@ -97,47 +105,51 @@ class Intake(ConsumerRebalanceListener):  # type: ignore[misc]
     async def _resume(self, tenure: Tenure, partitions: Collection[TopicPartition]) -> None:
         # Through the admin client, since the consumer does not show a commit's metadata.
         read = partial(self._admin.list_consumer_group_offsets, self._config.kafka.group_id, None, partitions)
-        found = await cluster.persistently("read committed offsets", read) if partitions else {}
+        found = await persistently("read committed offsets", read) if partitions else {}
         committed = {
             tp: Checkpoint(at.offset, at.metadata or "") for tp, at in found.items() if at.offset >= 0
         }
-        tenure.resume(partitions, committed)
+        await tenure.resume(partitions, committed)
         log.info("partitions assigned", topic=self.topic, count=len(partitions))
-        self._heard_at = time.monotonic()
+        self.probe.note_contact()
         self.joined.set()
 
-    async def _probe(self) -> None:
-        while True:
-            await asyncio.sleep(1)
-            ledgers = self._tenure.ledgers if self._tenure else {}
-            with contextlib.suppress(KafkaError, OSError):
-                async with asyncio.timeout(5):
-                    await self._admin.find_coordinator(self._config.kafka.group_id)
-                    self._heard_at = time.monotonic()
-                    ends = await self._consumer.end_offsets(list(ledgers))
-                    self.lag = sum(ledgers[partition].lag(end) for partition, end in ends.items())
-
     async def _poll(self, start: asyncio.Event) -> None:
-        fetcher = Fetcher(self._consumer, self._next_offsets)
+        skip_gaps_at = 0.0
+        max_record_bytes = cluster.max_record_bytes(self._config)
         while True:
-            records = await fetcher.fetch(await self.budget.room())
-            tenure, resuming = self._tenure, self._resuming
-            if not (records and tenure and resuming):
+            try:
+                records = await fetch(self._consumer, *await self._budget.room(), max_record_bytes)
+            except KafkaError as error:
+                warn_rarely(f"cannot read {self.topic}; retrying", error)
+                await self._rewind()
                 continue
-            await start.wait()
-            if not resuming.done():
-                await asyncio.wait([resuming])
-            for record in records:
-                await self.budget.room()
-                if not tenure.is_open:
-                    break
-                size = len(record.value or b"")
-                self.budget.take(size)
-                tenure.start(record, on_done=partial(self.budget.release, size))
+            if not (tenure := await self._resumed_tenure()):
+                continue
+            if records:
+                await start.wait()
+                await tenure.start(records)
+            if time.monotonic() >= skip_gaps_at:
+                await tenure.skip_gaps()
+                skip_gaps_at = time.monotonic() + SKIP_GAPS_EVERY_S
 
-    async def _next_offsets(self) -> dict[TopicPartition, int]:
-        if self._resuming:
+    async def _rewind(self) -> None:
+        """A failed poll has skipped the records that it had already taken."""
+        if tenure := await self._resumed_tenure():
+            for partition, ledger in tenure.ledgers.items():
+                self._consumer.seek(partition, ledger.next_offset)
+        await asyncio.sleep(FETCH_RETRY_S)
+
+    async def _resumed_tenure(self) -> Tenure | None:
+        """The tenure that is open at the call, if it still is once it has its ledgers."""
+        tenure = self._tenure
+        if self._resuming and not self._resuming.done():
             await asyncio.wait([self._resuming])
-        ledgers = self._tenure.ledgers if self._tenure and self._tenure.is_open else {}
-        # An offset that has expired is out of range, and so moves on to the earliest one.
-        return {partition: ledger.next_offset or 0 for partition, ledger in ledgers.items()}
+        return tenure if tenure and tenure.is_open else None
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(probe.INTERVAL_S)
+            cluster.check_alive(self._consumer)
+            if tenure := await self._resumed_tenure():
+                await self.probe.ask(self._consumer, tenure.ledgers)

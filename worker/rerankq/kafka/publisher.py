@@ -7,17 +7,18 @@ from functools import partial
 
 from aiokafka import AIOKafkaProducer, ConsumerRecord
 from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.errors import BrokerResponseError, TopicAuthorizationFailedError
+from aiokafka.errors import BrokerResponseError, MessageSizeTooLargeError, TopicAuthorizationFailedError
 from cachetools import TTLCache
 
 from rerankq.config.kafka import TOPIC_NAME, KafkaConfig
-from rerankq.kafka.cluster import TOO_LARGE, persistently
-from rerankq.kafka.headers import ERROR_CODE, ERROR_MESSAGE, OMITTED, SOURCE, Headers, ReplyAddress
+from rerankq.kafka.headers import ERROR_CODE, ERROR_MESSAGE, OMITTED, SOURCE, ReplyAddress
+from rerankq.kafka.retrying import persistently
+from rerankq.kafka.sending import send
 from rerankq.messages import Failure, Result
 
-# How long a broker gets to create a reply topic, if that is its policy, and how long a refusal is kept.
+# How long a broker gets to create a reply topic, if that is its policy, and how long a finding is kept.
 REPLY_TOPIC_WAIT_S = 3
-REFUSAL_KEPT_S = 10
+FINDING_KEPT_S = 10
 
 MAX_ID_CHARACTERS = 1000
 
@@ -37,38 +38,35 @@ class Publisher:
         self._producer = producer
         self._admin = admin
         self._config = config
-        self._missing_topics: TTLCache[str, bool] = TTLCache(1000, REFUSAL_KEPT_S)
+        self._topic_exists: TTLCache[str, bool] = TTLCache(1000, FINDING_KEPT_S)
 
     async def check_reply_topic(self, topic: str) -> None:
         """Raise `ReplyTopicError` unless the topic is allowed and exists."""
-        if not re.fullmatch(TOPIC_NAME, topic) or not self._config.allows_reply_to(topic):
-            raise ReplyTopicError(f"the reply topic {topic[:250]!r} is not allowed by kafka.reply_topics")
-        if topic in self._missing_topics or not await persistently(
-            "find a topic", partial(self._exists, topic)
-        ):
-            self._missing_topics.setdefault(topic, True)
+        if (exists := self._topic_exists.get(topic)) is None:
+            if not re.fullmatch(TOPIC_NAME, topic) or not self._config.allows_reply_to(topic):
+                raise ReplyTopicError(f"the reply topic {topic[:250]!r} is not allowed by kafka.reply_topics")
+            exists = self._topic_exists[topic] = await persistently(
+                "find a topic", partial(self._exists, topic)
+            )
+        if not exists:
             raise ReplyTopicError(f"the reply topic {topic!r} does not exist, or the worker may not see it")
 
     async def reply(
         self, result: Result, key: bytes | None, address: ReplyAddress, default_topic: str
-    ) -> None:
-        """Publish the result, or as much of it as the topic takes. May raise `ReplyTopicError`."""
+    ) -> Result:
+        """Publish and return the result, or as much of it as the topic takes. May raise `ReplyTopicError`."""
         topic = address.topic or default_topic
 
-        async def send(value: bytes, key: bytes | None, headers: Headers) -> bool:
+        async def attempt() -> Result:
             try:
-                return await self._send(topic, value, key, headers, address.partition)
+                return await self._send_what_fits(topic, result, key, address)
             except BrokerResponseError as error:
                 # A topic that was deleted fails like one whose leader is moving.
                 if topic == default_topic or (error.retriable and topic in await self._admin.list_topics()):
                     raise
                 raise ReplyTopicError(f"the reply topic {topic!r} refused: {type(error).__name__}") from error
 
-        for form in _ever_smaller(result):
-            if await persistently(f"write to {topic}", partial(send, form.to_json(), key, address.echoed)):
-                return
-        # The key or the headers alone are too large.
-        await persistently(f"write to {topic}", partial(send, form.to_json(), None, ()))
+        return await persistently(f"write to {topic}", attempt)
 
     async def dead_letter(self, record: ConsumerRecord, failure: Failure) -> None:
         """Copy the record byte for byte or, where that is too large, leave a pointer to it."""
@@ -80,10 +78,15 @@ class Publisher:
         topic = self._config.dlq_topic
         # aiokafka cannot send a record with neither key nor value.
         value = b"" if record.value is None and record.key is None else record.value
-        copy = partial(self._send, topic, value, record.key, [*record.headers, *cause])
-        if not await persistently(f"write to {topic}", copy):
-            pointer = partial(self._send, topic, b"", None, [*cause, (OMITTED, b"true")])
-            await persistently(f"write to {topic}", pointer)
+
+        async def attempt() -> None:
+            if not (
+                await send(self._producer, topic, value, record.key, [*record.headers, *cause])
+                or await send(self._producer, topic, b"", None, [*cause, (OMITTED, b"true")])
+            ):
+                raise MessageSizeTooLargeError
+
+        await persistently(f"write to {topic}", attempt)
 
     async def _exists(self, topic: str) -> bool:
         try:
@@ -95,22 +98,16 @@ class Publisher:
             return topic in await self._admin.list_topics()
         return True
 
-    async def _send(
-        self,
-        topic: str,
-        value: bytes | None,
-        key: bytes | None,
-        headers: Headers,
-        partition: int | None = None,
-    ) -> bool:
-        """Return False if the record is too large."""
-        if partition is not None and partition not in await self._producer.partitions_for(topic):
-            partition = None
-        try:
-            await self._producer.send_and_wait(topic, value, key, partition, headers=list(headers))
-        except TOO_LARGE:
-            return False
-        return True
+    async def _send_what_fits(
+        self, topic: str, result: Result, key: bytes | None, address: ReplyAddress
+    ) -> Result:
+        for form in _ever_smaller(result):
+            if await send(self._producer, topic, form.to_json(), key, address.echoed, address.partition):
+                return form
+        # The key or the headers alone are too large, or else the topic takes nothing.
+        if await send(self._producer, topic, form.to_json(), None, (), address.partition):
+            return form
+        raise MessageSizeTooLargeError
 
 
 def _ever_smaller(result: Result) -> Iterator[Result]:

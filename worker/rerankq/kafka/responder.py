@@ -9,6 +9,7 @@ from aiokafka import ConsumerRecord
 
 from rerankq.config import Config
 from rerankq.decoding import decode
+from rerankq.kafka.batches import Unreadable
 from rerankq.kafka.headers import Headers, ReplyAddress
 from rerankq.kafka.publisher import Publisher, ReplyTopicError, source_of
 from rerankq.logs import log
@@ -49,15 +50,16 @@ class Responder:
     bulk: bool
     on_answered: Callable[[Answered], None]
 
-    async def prepare(self, record: ConsumerRecord) -> Answer:
+    async def prepare(self, record: ConsumerRecord, strikes: int) -> Answer:
         """Has no effect outside this process, so it may be cancelled at any point."""
         address = ReplyAddress.of(record.headers)
-        decoded = decode(record.value or b"", source_of(record), self.config.limits)
+        decoded = self._decode(record, strikes)
+        request = decoded if isinstance(decoded, Request) else None
         if address.topic and address.topic != self._results_topic:
             try:
                 await self.publisher.check_reply_topic(address.topic)
             except ReplyTopicError as error:
-                return _refusal(None if isinstance(decoded, Result) else decoded, decoded, address, error)
+                return _redirected(request, decoded, address, error)
         if isinstance(decoded, Result):
             return Answer(None, decoded, address)
         margin_ms = self.config.worker.publish_margin_ms
@@ -68,16 +70,29 @@ class Responder:
 
     async def deliver(self, record: ConsumerRecord, answer: Answer) -> None:
         """Return once all is acknowledged. If cancelled, the result may or may not have been published."""
-        result = answer.result
         try:
-            await self.publisher.reply(result, record.key, answer.address, self._results_topic)
+            result = await self.publisher.reply(
+                answer.result, record.key, answer.address, self._results_topic
+            )
         except ReplyTopicError as error:
-            await self.deliver(record, _refusal(answer.request, result, answer.address, error))
+            await self.deliver(record, _redirected(answer.request, answer.result, answer.address, error))
             return
         if result.error:
-            log.warning("unusable record", source=source_of(record), code=result.error.code)
+            log.warning(
+                "unusable record", request_id=result.id, source=source_of(record), code=result.error.code
+            )
             await self.publisher.dead_letter(record, result.error)
         self.on_answered(Answered(answer.request, result, record.headers, self.bulk, _sent_at(record)))
+
+    def _decode(self, record: ConsumerRecord, strikes: int) -> Request | Result:
+        allowed = self.config.worker.max_crashes_alone
+        if strikes > allowed:
+            # It has killed a worker that only wanted its id.
+            return Result.of("error", id=source_of(record), error=_killer(strikes))
+        decoded = decode(record.value or b"", source_of(record), self.config.limits)
+        if strikes == allowed:
+            return _refusal(decoded, _killer(strikes))
+        return _refusal(decoded, record.value.failure) if isinstance(record.value, Unreadable) else decoded
 
     @property
     def _results_topic(self) -> str:
@@ -88,9 +103,16 @@ def _sent_at(record: ConsumerRecord) -> float:
     return record.timestamp / 1000 if record.timestamp and record.timestamp > 0 else time.time()
 
 
-def _refusal(
+def _killer(strikes: int) -> Failure:
+    return Failure(code="internal", message=f"{strikes} workers died with only this request in flight")
+
+
+def _refusal(message: Request | Result, failure: Failure) -> Result:
+    return Result.of("error", id=message.id, metadata=message.metadata, error=failure)
+
+
+def _redirected(
     request: Request | None, message: Request | Result, address: ReplyAddress, error: ReplyTopicError
 ) -> Answer:
-    failure = Failure(code="reply_topic_refused", message=str(error))
-    result = Result.of("error", id=message.id, metadata=message.metadata, error=failure)
+    result = _refusal(message, Failure(code="reply_topic_refused", message=str(error)))
     return Answer(request, result, replace(address, topic=None, partition=None))

@@ -1,56 +1,90 @@
 """One assignment of partitions, from its start to its hand-over, and all the work done under it."""
 
 import asyncio
-from collections.abc import Callable, Collection
+import contextlib
+from collections.abc import Collection
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.errors import KafkaError
 
-from rerankq.kafka.ledger import Checkpoint, Ledger
+from rerankq.kafka.budget import Budget, Quarantine, size_of
+from rerankq.kafka.committer import Committer
+from rerankq.kafka.ledger import Ledger
+from rerankq.kafka.notes import Checkpoint
+from rerankq.kafka.publisher import source_of
 from rerankq.kafka.responder import Responder
 from rerankq.logs import log
 
-COMMIT_INTERVAL_S = 1
-COMMIT_TIMEOUT_S = 5
 DELIVERY_TIMEOUT_S = 10
+COMMIT_RETRY_S = 0.2
 
 
 class Tenure:
     """Work and commits end with the tenure, so nothing of an old assignment can touch a new one."""
 
-    def __init__(self, consumer: AIOKafkaConsumer, responder: Responder, tasks: asyncio.TaskGroup) -> None:
+    def __init__(
+        self,
+        consumer: AIOKafkaConsumer,
+        responder: Responder,
+        budget: Budget,
+        quarantine: Quarantine,
+        tasks: asyncio.TaskGroup,
+    ) -> None:
         self.ledgers: dict[TopicPartition, Ledger] = {}
         self.is_open = True
         self._consumer = consumer
         self._responder = responder
+        self._budget = budget
+        self._quarantine = quarantine
         self._tasks = tasks
-        self._committed: dict[TopicPartition, Checkpoint] = {}
-        self._answering: set[asyncio.Task[None]] = set()
+        self._committer = Committer(consumer, self.ledgers)
+        self._committing = tasks.create_task(self._committer.commit_regularly())
+        self._sizes: dict[asyncio.Task[None], int] = {}
         self._delivering: set[asyncio.Task[None] | None] = set()
-        self._committer = tasks.create_task(self._commit_regularly())
         self._handing_over: asyncio.Task[None] | None = None
 
-    def resume(
+    async def resume(
         self, partitions: Collection[TopicPartition], committed: dict[TopicPartition, Checkpoint]
     ) -> None:
-        """Call before the first `start`."""
-        self._committed = committed
-        self.ledgers = {partition: Ledger(committed.get(partition)) for partition in partitions}
+        """Must end before the first `start`, so that even an instant crash leaves its mark."""
+        for partition in partitions:
+            self.ledgers[partition] = Ledger(committed[partition]) if partition in committed else Ledger()
+        await self._commit_ahead()
 
-    def start(self, record: ConsumerRecord, on_done: Callable[[], None]) -> None:
-        """Answer the record, unless an earlier owner did. `on_done` is called however that ends."""
-        ledger = self.ledgers[TopicPartition(record.topic, record.partition)]
-        if not ledger.start(record.offset):
-            on_done()
-            return
-        task = self._tasks.create_task(self._answer(record, ledger))
-        self._answering.add(task)
-        task.add_done_callback(self._answering.discard)
-        task.add_done_callback(lambda _: on_done())
+    async def start(self, records: list[ConsumerRecord]) -> None:
+        """Begin to answer those that no earlier owner did. Waits only in the wake of a crash."""
+        ledgers = [self.ledgers[record.topic, record.partition] for record in records]
+        due = [
+            (record, ledger)
+            for record, ledger in zip(records, ledgers, strict=True)
+            if ledger.start(record.offset)
+        ]
+        if any(ledger.suspicion.is_wary_of(record.offset) for record, ledger in due):
+            await self._commit_ahead()
+        others = []
+        for record, ledger in due:
+            if ledger.suspicion.is_suspect(record.offset):
+                await self._run_alone(record, ledger)
+            else:
+                others.append((record, ledger))
+        await self._quarantine.until_lifted()
+        if self.is_open:
+            for record, ledger in others:
+                self._run(record, ledger)
+
+    async def skip_gaps(self) -> None:
+        """Call only when every record that was fetched has been passed to `start`."""
+        for partition, ledger in self.ledgers.items():
+            # A position that is not known yet would be waited for.
+            with contextlib.suppress(TimeoutError, KafkaError):
+                async with asyncio.timeout(0):
+                    position = await self._consumer.position(partition)
+                if self.is_open:
+                    ledger.skip_to(position)
 
     async def drain(self, seconds: float) -> None:
-        if self._answering:
-            await asyncio.wait(self._answering, timeout=seconds)
+        if self._sizes:
+            await asyncio.wait(list(self._sizes), timeout=seconds)
 
     async def hand_over(self) -> None:
         """Stop ranking, wait for the results that are on their way, and commit. May be called twice."""
@@ -59,40 +93,46 @@ class Tenure:
         await asyncio.shield(self._handing_over)
 
     async def _hand_over(self) -> None:
-        self._committer.cancel()
-        for task in self._answering - self._delivering:
+        self._committing.cancel()
+        for task in self._sizes.keys() - self._delivering:
             task.cancel()
         await self.drain(DELIVERY_TIMEOUT_S)
-        for task in self._answering:
+        for task in self._sizes:
             task.cancel()
-        await self._commit()
+        await self._committer.close()
 
-    async def _answer(self, record: ConsumerRecord, ledger: Ledger) -> None:
-        answer = await self._responder.prepare(record)
+    async def _commit_ahead(self) -> None:
+        while self.is_open:
+            if await self._committer.commit():
+                return
+            await asyncio.sleep(COMMIT_RETRY_S)
+
+    async def _run_alone(self, record: ConsumerRecord, ledger: Ledger) -> None:
+        async with self._quarantine.alone():
+            ledger.suspicion.running_alone = record.offset
+            await self._commit_ahead()
+            if self.is_open:
+                strikes = ledger.suspicion.strikes(record.offset)
+                log.info("running a record alone after crashes", source=source_of(record), strikes=strikes)
+                await asyncio.wait([self._run(record, ledger, strikes)])
+                # Its strike is taken back before anything else can crash the worker.
+                await self._commit_ahead()
+
+    def _run(self, record: ConsumerRecord, ledger: Ledger, strikes: int = 0) -> asyncio.Task[None]:
+        task = self._tasks.create_task(self._answer(record, ledger, strikes))
+        self._sizes[task] = size = size_of(record)
+        self._budget.take(size)
+        task.add_done_callback(self._release)
+        return task
+
+    def _release(self, task: asyncio.Task[None]) -> None:
+        self._delivering.discard(task)
+        self._budget.release(self._sizes.pop(task))
+
+    async def _answer(self, record: ConsumerRecord, ledger: Ledger, strikes: int) -> None:
+        answer = await self._responder.prepare(record, strikes)
+        # A wait for Kafka may be long, and a death during it is not the record's doing.
+        ledger.suspicion.running_alone = None
         self._delivering.add(asyncio.current_task())
-        try:
-            await self._responder.deliver(record, answer)
-        finally:
-            self._delivering.discard(asyncio.current_task())
+        await self._responder.deliver(record, answer)
         ledger.finish(record.offset)
-
-    async def _commit_regularly(self) -> None:
-        while True:
-            await asyncio.sleep(COMMIT_INTERVAL_S)
-            await self._commit()
-
-    async def _commit(self) -> None:
-        changed = {
-            partition: checkpoint
-            for partition, ledger in self.ledgers.items()
-            if (checkpoint := ledger.checkpoint()) and checkpoint != self._committed.get(partition)
-        }
-        if not changed:
-            return
-        try:
-            async with asyncio.timeout(COMMIT_TIMEOUT_S):
-                await self._consumer.commit(changed)
-        except (KafkaError, TimeoutError) as error:
-            log.warning("cannot commit; some records may be answered twice", error=type(error).__name__)
-        else:
-            self._committed |= changed

@@ -53,24 +53,35 @@ def free_port(port: int = 0) -> int:
         raise BrokerError(f"cannot listen on {HOST}:{port}: {error.strerror}") from error
 
 
-class LocalBroker:
-    """A broker that runs inside `async with`. It keeps its data in `folder`, and resumes from it."""
+def _undertaker_of(process: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
+    """Kills `process` when its own input ends, as it does when this process dies, even by SIGKILL."""
+    return subprocess.Popen(["/bin/sh", "-c", f"read _; kill -9 {process.pid}"], stdin=subprocess.PIPE)
 
-    def __init__(self, folder: Path, port: int = 0) -> None:
+
+class LocalBroker:
+    """A broker that runs inside `async with`. It keeps its data in `folder`, and resumes from it.
+
+    `properties` are lines that add to the broker's settings or override them, with the same placeholders.
+    """
+
+    def __init__(self, folder: Path, port: int = 0, properties: str = "") -> None:
         self._folder = folder
+        self._properties = PROPERTIES + properties
         self._log = folder / "broker.log"
         self._port = free_port(port)
         self._process: subprocess.Popen[bytes]
+        self._undertaker: subprocess.Popen[bytes]
         self.bootstrap_servers = f"{HOST}:{self._port}"
 
     async def __aenter__(self) -> Self:
         classpath = os.pathsep.join(map(str, await asyncio.to_thread(jars.fetch, jars.pinned_jars())))
         self._folder.mkdir(parents=True, exist_ok=True)
-        properties = PROPERTIES.format(host=HOST, port=self._port, controller_port=free_port())
+        properties = self._properties.format(host=HOST, port=self._port, controller_port=free_port())
         (self._folder / "server.properties").write_text(properties)
         if not (self._folder / "data" / "meta.properties").exists():
             await asyncio.to_thread(self._format_storage, classpath)
         self._process = self._java(classpath, "kafka.Kafka", "server.properties")
+        self._undertaker = _undertaker_of(self._process)
         try:
             await self._until_ready()
         except BaseException:
@@ -88,8 +99,9 @@ class LocalBroker:
 
     def kill(self) -> None:
         """End the broker at once, with no orderly shutdown."""
-        self._process.kill()
-        self._process.wait()
+        for process in self._undertaker, self._process:
+            with process:
+                process.kill()
 
     async def watch(self) -> None:
         """Raise if the broker ever exits. Never returns."""

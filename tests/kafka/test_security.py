@@ -1,0 +1,194 @@
+"""A real broker with a listener for each kind of security, and with access control."""
+
+import asyncio
+import logging
+import signal
+from types import SimpleNamespace
+
+import pytest
+import trustme
+from confluent_kafka import admin as acl
+from cryptography.hazmat.primitives import serialization
+
+from benchmarks.harness import own_topics
+from rerankq import Config, RerankClient
+from rerankq.config.loading import load_config
+from rerankq.errors import BrokerError, ConfigError
+from rerankq.kafka.local.broker import HOST, LocalBroker, free_port
+from rerankq.kafka.worker import Worker
+from tests.support.helpers import eventually
+from tests.support.kafka import GatedRanker, await_commit, await_results, body, produce, running_worker
+
+PASSWORD = "hunter2 #$="
+PROTOCOLS = {"TLS": "SSL", "MUTUAL": "SSL", "LOGIN": "SASL_PLAINTEXT", "BOTH": "SASL_SSL"}
+PROPERTIES = """\
+listeners=PLAINTEXT://{{host}}:{{port}},CONTROLLER://{{host}}:{{controller_port}},{listeners}
+listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,{protocols}
+ssl.keystore.type=PEM
+ssl.keystore.location=broker.pem
+ssl.truststore.type=PEM
+ssl.truststore.location=ca.pem
+listener.name.mutual.ssl.client.auth=required
+listener.name.login.sasl.enabled.mechanisms=SCRAM-SHA-256
+listener.name.login.scram-sha-256.sasl.jaas.config={module}.scram.ScramLoginModule required;
+listener.name.both.sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-512
+listener.name.both.scram-sha-512.sasl.jaas.config={module}.scram.ScramLoginModule required;
+listener.name.both.plain.sasl.jaas.config={module}.plain.PlainLoginModule required \\
+    user_root="{password}" user_limited="{password}";
+ssl.principal.mapping.rules=RULE:^.*$/root/
+authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
+super.users=User:ANONYMOUS;User:root
+"""
+
+
+def pem(certificate, encryption):
+    key = serialization.load_pem_private_key(certificate.private_key_pem.bytes(), None)
+    pkcs8 = key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, encryption)
+    return pkcs8, certificate.cert_chain_pems[0].bytes()
+
+
+def admin_of(broker):
+    return acl.AdminClient({"bootstrap.servers": broker.bootstrap_servers, "log_level": 0})
+
+
+@pytest.fixture(scope="module")
+def secured(tmp_path_factory):
+    folder, ca = tmp_path_factory.mktemp("secured"), trustme.CA()
+    ca.cert_pem.write_to_path(folder / "ca.pem")
+    (folder / "broker.pem").write_bytes(b"".join(pem(ca.issue_cert(HOST), serialization.NoEncryption())))
+    key, chain = pem(ca.issue_cert("worker.test"), serialization.BestAvailableEncryption(PASSWORD.encode()))
+    for name, content in ("client.key", key), ("client.pem", chain), ("password", f"{PASSWORD}\r\n".encode()):
+        (folder / name).write_bytes(content)
+    ports = {name: free_port() for name in PROTOCOLS}
+    properties = PROPERTIES.format(
+        listeners=",".join(f"{name}://{HOST}:{port}" for name, port in ports.items()),
+        protocols=",".join(map(":".join, PROTOCOLS.items())),
+        module="org.apache.kafka.common.security",
+        password=PASSWORD,
+    )
+    broker = asyncio.run(LocalBroker(folder, properties=properties).__aenter__())
+    try:
+        admin = admin_of(broker)
+        for mechanism in acl.ScramMechanism.SCRAM_SHA_256, acl.ScramMechanism.SCRAM_SHA_512:
+            user = acl.UserScramCredentialUpsertion(
+                "root", acl.ScramCredentialInfo(mechanism, 4096), PASSWORD.encode()
+            )
+            admin.alter_user_scram_credentials([user])["root"].result()
+        yield SimpleNamespace(broker=broker, folder=folder, ports=ports)
+    finally:
+        broker.kill()
+
+
+@pytest.fixture
+def config_for(secured, monkeypatch):
+    monkeypatch.chdir(secured.folder)
+
+    def build(listener, host=HOST, **settings):
+        settings = {"security_protocol": PROTOCOLS[listener], "partitions": 1} | settings
+        return Config(kafka=own_topics(f"{host}:{secured.ports[listener]}", **settings))
+
+    return build
+
+
+TRUST = {"ssl_ca_file": "ca.pem"}
+IDENTITY = {"ssl_cert_file": "client.pem", "ssl_key_file": "client.key", "ssl_key_password": PASSWORD}
+LOGIN = {"sasl_username": "root", "sasl_password": PASSWORD}
+
+
+@pytest.mark.parametrize(
+    ("listener", "settings"),
+    [
+        ("TLS", TRUST),
+        ("MUTUAL", TRUST | IDENTITY),
+        ("BOTH", TRUST | LOGIN),
+        ("BOTH", TRUST | LOGIN | {"sasl_mechanism": "SCRAM-SHA-512"}),
+        (
+            "LOGIN",
+            {"sasl_mechanism": "SCRAM-SHA-256", "sasl_username": "root", "sasl_password_file": "password"},
+        ),
+    ],
+    ids=["TLS", "mutual TLS", "PLAIN", "SCRAM-SHA-512", "SCRAM-SHA-256"],
+)
+async def test_a_round_trip_leaves_the_password_in_no_log(config_for, listener, settings, caplog):
+    caplog.set_level(logging.DEBUG)
+    config = config_for(listener, **settings)
+    async with running_worker(config, GatedRanker()), RerankClient(config=config) as client:
+        assert (await client.rerank("q", ["a"])).status == "ok"
+    assert "hunter2" not in caplog.text + repr(config) + config.model_dump_json()
+
+
+@pytest.mark.parametrize(
+    ("listener", "settings", "message"),
+    [
+        ("TLS", {}, "certificate is not trusted"),
+        ("TLS", TRUST | {"host": "localhost"}, "certificate is not trusted .Hostname mismatch"),
+        ("TLS", {"security_protocol": "PLAINTEXT"}, "check kafka.security_protocol"),
+        ("MUTUAL", TRUST, "wants a client certificate"),
+        ("BOTH", TRUST | LOGIN | {"sasl_password": "hunter2-wrong"}, "refused the login"),
+        ("LOGIN", LOGIN, "does not offer the kafka.sasl_mechanism PLAIN"),
+        ("MUTUAL", TRUST | IDENTITY | {"ssl_key_password": None}, "ssl_key_password"),
+        ("TLS", {"ssl_ca_file": "absent.pem"}, "absent.pem: No such file"),
+        ("LOGIN", {"sasl_username": "root", "sasl_password_file": "absent"}, "sasl_password_file, absent"),
+    ],
+)
+async def test_a_connection_that_cannot_work_names_its_cause(config_for, listener, settings, message):
+    with pytest.raises((BrokerError, ConfigError), match=message) as raised:
+        await Worker(config_for(listener, **settings)).create_topics()
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({}, "'sasl_password' does not apply to the security_protocol PLAINTEXT"),
+        ({"SECURITY_PROTOCOL": "SASL_SSL"}, "SASL needs 'sasl_username'"),
+    ],
+)
+def test_credentials_are_neither_ignored_nor_quoted(monkeypatch, variables, message):
+    for name, value in (variables | {"SASL_PASSWORD": '["hunter2'}).items():
+        monkeypatch.setenv(f"RERANKQ_KAFKA__{name}", value)
+    with pytest.raises(ConfigError, match=message) as raised:
+        load_config()
+    assert "hunter2" not in str(raised.value)
+
+
+async def test_the_documented_permissions_are_enough(secured, config_for):
+    config = config_for("BOTH", **TRUST | LOGIN)
+    limited = config.model_copy(deep=True)
+    limited.kafka.sasl_username = "limited"
+    with pytest.raises(BrokerError, match="creating it failed: TopicAuthorizationFailed"):
+        await Worker(limited).create_topics()
+    kafka, topic, operation = config.kafka, acl.ResourceType.TOPIC, acl.AclOperation
+    grants = [
+        (acl.ResourceType.GROUP, kafka.group_id, operation.READ),
+        *((topic, name, operation.READ) for name in (kafka.requests_topic, kafka.bulk_requests_topic)),
+        *(
+            (topic, name, operation.WRITE)
+            for name in (kafka.results_topic, kafka.bulk_results_topic, kafka.dlq_topic)
+        ),
+    ]
+    literal, allow = acl.ResourcePatternType.LITERAL, acl.AclPermissionType.ALLOW
+    bindings = [
+        acl.AclBinding(kind, name, literal, "User:limited", "*", may, allow) for kind, name, may in grants
+    ]
+    admin = admin_of(secured.broker)
+    for created in admin.create_acls(bindings).values():
+        created.result()
+    await produce(config, body(0), body(1), headers=[("reply_to", f"{kafka.results_topic}.theirs".encode())])
+    await produce(config, body(2))
+    async with running_worker(limited, GatedRanker()):
+        await await_commit(config, 3)
+    codes = {result.id: result.error and result.error.code for result in await await_results(config, 3)}
+    assert codes == {0: "reply_topic_refused", 1: "reply_topic_refused", 2: None}
+
+
+async def test_a_worker_is_not_ready_while_the_broker_is_silent(secured, config_for):
+    config = config_for("TLS", **TRUST, session_timeout_ms=1000)
+    async with running_worker(config, GatedRanker()) as worker:
+        await eventually(lambda: worker.is_ready)
+        secured.broker._process.send_signal(signal.SIGSTOP)
+        try:
+            await eventually(lambda: not worker.is_ready)
+        finally:
+            secured.broker._process.send_signal(signal.SIGCONT)
+        await eventually(lambda: worker.is_ready)
