@@ -4,15 +4,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from rerankq.blocking import BlockingRerankClient
     from rerankq.client import RerankClient
     from rerankq.config import Config
     from rerankq.errors import RerankqError, RerankTimeoutError
     from rerankq.messages import Request, Result
     from rerankq.reranker import Reranker
 
-__all__ = ["Config", "Request", "RerankClient", "RerankTimeoutError", "Reranker", "RerankqError", "Result"]
+__all__ = [
+    "BlockingRerankClient",
+    "Config",
+    "Request",
+    "RerankClient",
+    "RerankTimeoutError",
+    "Reranker",
+    "RerankqError",
+    "Result",
+]
 
 _MODULES = {
+    "BlockingRerankClient": "blocking",
     "Config": "config",
     "Request": "messages",
     "RerankClient": "client",
