@@ -1,58 +1,26 @@
 """The commands, as real processes."""
 
 import asyncio
-import contextlib
-import os
-import signal
-import subprocess
-import sys
 
-import aiohttp
 import orjson
 import pytest
 
-from benchmarks.harness import environment
 from rerankq.kafka import cluster
 from rerankq.kafka.local.broker import free_port
+from tests.support.commands import (
+    assert_nothing_is_left_of,
+    get,
+    read_until,
+    run,
+    started,
+    total,
+    until_ready,
+)
 from tests.support.helpers import eventually
 from tests.support.kafka import await_results, body, produce
 from tests.support.texts import IRRELEVANT, LONG, QUERY, RELEVANT
 
-COMMAND = [sys.executable, "-m", "rerankq"]
 GOOD = orjson.dumps({"query": QUERY, "documents": [IRRELEVANT, RELEVANT]})
-
-
-@contextlib.asynccontextmanager
-async def started(*arguments, config=None):
-    """A command in a process group of its own, so that whatever it leaves behind can be seen."""
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    env = environment({"kafka": config.kafka.model_dump(), "worker": {"drain_ms": 100}} if config else {})
-    process = await asyncio.create_subprocess_exec(
-        *COMMAND, *map(str, arguments), env=env, process_group=0, **pipes
-    )
-    try:
-        yield process
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        await process.wait()
-
-
-async def run(*arguments, stdin=b"", config=None):
-    async with started(*arguments, config=config) as process:
-        stdout, stderr = await process.communicate(stdin)
-        assert_nothing_is_left_of(process)
-    return process.returncode, stdout.decode(), stderr.decode()
-
-
-def assert_nothing_is_left_of(process):
-    with pytest.raises(ProcessLookupError):
-        os.killpg(process.pid, 0)
-
-
-async def read_until(stream, text):
-    while text not in (line := (await stream.readline()).decode()):
-        assert line, f"the output ended without {text!r}"
 
 
 def summary(stdout):
@@ -97,22 +65,16 @@ async def test_rank_streams_results_in_order_and_goes_on_past_a_bad_line():
 async def test_serve_and_send(config, tmp_path):
     (file := tmp_path / "requests.jsonl").write_bytes(b"\n".join([GOOD] * 100))
     port = free_port()
-    async with started("serve", "--http-port", port, config=config) as serve, aiohttp.ClientSession() as http:
-
-        async def get(path):
-            async with http.get(f"http://127.0.0.1:{port}{path}") as response:
-                return response.status, await response.text()
-
+    async with started("serve", "--http-port", port, config=config) as serve:
         await read_until(serve.stderr, "created topic")
-        assert [(await get(path))[0] for path in ("/healthz", "/readyz")] == [200, 503]
-        await read_until(serve.stderr, "worker ready")
-        assert (await get("/readyz"))[0] == 200
+        assert [(await get(port, path))[0] for path in ("/healthz", "/readyz")] == [200, 503]
+        await until_ready(port)
         sends = await asyncio.gather(
             *(run("send", file, *flags, config=config) for flags in ([], [], ["--bulk"]))
         )
 
         async def all_are_counted():
-            return 'rerankq_results_total{status="ok"} 300.0' in (await get("/metrics"))[1]
+            return await total(port, "rerankq_results_total", status="ok") == 300
 
         await eventually(all_are_counted)
         serve.terminate()
@@ -121,7 +83,9 @@ async def test_serve_and_send(config, tmp_path):
         assert (status, summary(stdout)) == (0, [(line, "ok", [1, 0]) for line in range(1, 101)])
     assert serve.returncode == 0
     assert b"turtle" not in log
-    assert orjson.loads(log.splitlines()[-1])["event"] == "worker stopped"
+    lines = [orjson.loads(line) for line in log.splitlines()]
+    assert 1 in [line["request_id"] for line in lines if line["event"] == "answered"]
+    assert lines[-1]["event"] == "worker stopped"
 
 
 async def test_sigterm_in_mid_backlog_loses_and_repeats_nothing(config):
@@ -152,6 +116,8 @@ async def test_send_with_no_worker_says_so_and_prints_the_first_stage_order(conf
         (["rank", "absent.jsonl"], "cannot read absent.jsonl"),
         (["rank", "-", "--config", "absent.toml"], "cannot read absent.toml"),
         (["serve", "--bootstrap-servers", f"127.0.0.1:{free_port()}"], "cannot reach Kafka"),
+        (["serve", "--gpus", "all", "--processes", "2"], "does not go with --processes"),
+        (["load", "-", "--rate", "1"], "there are no requests in -"),
     ],
 )
 async def test_a_failure_is_one_line(arguments, message):

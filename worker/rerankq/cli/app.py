@@ -1,13 +1,15 @@
 """The commands. Each imports its machinery only when it runs, so that `--help` is instant."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from rerankq.cli import load, offline
 from rerankq.cli.options import ConfigFile, File, Model, Servers
-from rerankq.errors import RerankqError
+from rerankq.errors import DeviceError, RerankqError
 
 app = typer.Typer(
     help="Rerank search results from Kafka.",
@@ -52,14 +54,31 @@ def serve(
             envvar="RERANKQ_HTTP_PORT", min=1, max=65535, help="Serve /healthz, /readyz and /metrics."
         ),
     ] = None,
+    gpus: Annotated[
+        str | None, typer.Option(envvar="RERANKQ_GPUS", help="Run a worker on each of these: all, or 0,2.")
+    ] = None,
+    processes: Annotated[
+        int | None, typer.Option(envvar="RERANKQ_PROCESSES", min=1, help="Run this many workers on the CPU.")
+    ] = None,
 ) -> None:
     """Run a worker: rank the requests in Kafka, until interrupted."""
     from rerankq.cli.process import run_service
-    from rerankq.cli.services import run_worker
+    from rerankq.cli.services import run_workers
     from rerankq.config.loading import load_config
 
     settings = load_config(config, model=model, bootstrap_servers=bootstrap_servers, http_port=http_port)
-    run_service(lambda stop: run_worker(settings, stop))
+    run_service(lambda stop: run_workers(settings, gpus, processes, stop))
+
+
+@app.command(hidden=True)
+def supervised() -> None:
+    """Run one of the workers of `serve --gpus`."""
+    from rerankq.cli.process import run_service
+    from rerankq.cli.services import run_supervised
+    from rerankq.serving.child import Orders
+
+    orders = Orders.receive()
+    run_service(lambda stop: run_supervised(orders, stop), worker=orders.name)
 
 
 @app.command()
@@ -92,14 +111,20 @@ def rank(file: File, config: ConfigFile = None, model: Model = None) -> None:
     raise typer.Exit(0 if all_ok else 1)
 
 
+app.add_typer(load.commands)
+app.add_typer(offline.commands)
+
+
 def main() -> None:
     try:
         try:
             app()
         except* RerankqError as errors:
-            raise _first(errors) from None
+            raise _first(errors.subgroup(DeviceError) or errors) from None
     except RerankqError as error:
-        print(f"rerankq: {error}", file=sys.stderr)
+        print(f"rerankq: {error}", file=sys.stderr, flush=True)
+        if isinstance(error, DeviceError):
+            os._exit(3)  # An ordinary exit would wait for the thread of a stuck forward pass.
         sys.exit(2)
 
 

@@ -2,14 +2,13 @@
 
 import asyncio
 import sys
-import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from rerankq.cli.streams import Output, read_on_thread
 from rerankq.client import RerankClient
 from rerankq.config import Config
 from rerankq.logs import log
@@ -72,7 +71,7 @@ async def _print_results(
 
     async def feed() -> None:
         try:
-            while item := await _next_off_loop(requests):
+            async for item in read_on_thread(requests):
                 has_deadline = isinstance(item, Request) and (
                     item.seconds_allowed(0) is not None or item.pipeline in default_deadlines
                 )
@@ -86,37 +85,20 @@ async def _print_results(
         await in_order.put(None)
 
     feeding = asyncio.create_task(feed())
-    all_ok = True
+    all_ok, output = True, Output()
     with _progress() as progress:
         counter = progress.add_task("")
-        while task := await in_order.get():
-            result = await task
-            all_ok &= result.status == "ok"
-            await asyncio.to_thread(_write_line, result.to_json())
-            progress.advance(counter)
-            in_order.task_done()
+        try:
+            while task := await in_order.get():
+                result = await task
+                all_ok &= result.status == "ok"
+                await output.write(result.to_json())
+                progress.advance(counter)
+                in_order.task_done()
+        finally:
+            await output.flush()
     await feeding
     return all_ok
-
-
-def _write_line(line: bytes) -> None:
-    sys.stdout.buffer.write(line + b"\n")
-    sys.stdout.buffer.flush()
-
-
-async def _next_off_loop(requests: Iterator[Request | Result]) -> Request | Result | None:
-    """On a daemon thread, since a read from a pipe cannot be interrupted and must not hold up an exit."""
-    read: Future[Request | Result | None] = Future()
-
-    def work() -> None:
-        try:
-            read.set_result(next(requests, None))
-        except Exception as error:
-            read.set_exception(error)
-
-    read.set_running_or_notify_cancel()
-    threading.Thread(target=work, daemon=True).start()
-    return await asyncio.wrap_future(read)
 
 
 def _progress() -> Progress:

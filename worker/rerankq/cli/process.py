@@ -30,7 +30,7 @@ def run(command: Coroutine[Any, Any, T]) -> T:
         sys.exit(128 + signal.SIGINT)
 
 
-def run_service(service: Callable[[asyncio.Event], Awaitable[None]]) -> None:
+def run_service(service: Callable[[asyncio.Event], Awaitable[None]], **log_fields: str) -> None:
     """Run a command that ends when a signal sets its event."""
 
     async def stoppable() -> None:
@@ -38,7 +38,7 @@ def run_service(service: Callable[[asyncio.Event], Awaitable[None]]) -> None:
         _on_signals(stop.set)
         await service(stop)
 
-    _configure(logging.INFO)
+    _configure(logging.INFO, **log_fields)
     asyncio.run(stoppable())
 
 
@@ -49,7 +49,7 @@ def _on_signals(action: Callable[[], object]) -> None:
             asyncio.get_running_loop().add_signal_handler(number, action)
 
 
-def _configure(level: int) -> None:
-    log_to_stderr(level)
+def _configure(level: int, **log_fields: str) -> None:
+    log_to_stderr(level, **log_fields)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -1,34 +1,35 @@
 """`serve` and `broker`: the commands that run until they are stopped."""
 
 import asyncio
-import gc
-from collections.abc import Awaitable
-from contextlib import AsyncExitStack
+import socket
 from pathlib import Path
 
 from platformdirs import user_data_path
 
+from rerankq.concurrency import first_of
 from rerankq.config import Config
+from rerankq.errors import ConfigError
 from rerankq.kafka.local.broker import LocalBroker, free_port
-from rerankq.kafka.worker import Worker
-from rerankq.monitoring import Metrics, serve_http
-from rerankq.reranker import Reranker
+from rerankq.serving.child import Orders, stop_when_orphaned
+from rerankq.serving.gpus import choose_gpus
+from rerankq.serving.service import Service
+from rerankq.serving.supervisor import Supervisor
 
 
-async def run_worker(config: Config, stop: asyncio.Event) -> None:
-    metrics = Metrics()
-    worker = Worker(config, lambda answered: metrics.count(answered.result))
-    async with AsyncExitStack() as resources:
-        if port := config.worker.http_port:
-            await resources.enter_async_context(serve_http(config.worker.http_host, port, worker, metrics))
-        # Kafka first, since it fails in a moment and a model can take minutes.
-        await worker.create_topics()
-        reranker = await resources.enter_async_context(Reranker(config))
-        # Otherwise each full collection would walk all of torch's objects while deadlines pass.
-        gc.freeze()
-        resources.callback(gc.unfreeze)
-        if not stop.is_set():
-            await worker.run(reranker, stop)
+async def run_workers(config: Config, gpus: str | None, processes: int | None, stop: asyncio.Event) -> None:
+    if gpus is not None and processes:
+        raise ConfigError("--gpus runs one process for each GPU, so it does not go with --processes")
+    if gpus is not None:
+        await Supervisor(config, choose_gpus(gpus)).run(stop)
+    elif processes:
+        await Supervisor(config, dict.fromkeys(range(processes))).run(stop)
+    else:
+        await Service(config).run(stop)
+
+
+async def run_supervised(orders: Orders, stop: asyncio.Event) -> None:
+    stop_when_orphaned(stop)
+    await Service(orders.config).run(stop, socket.socket(fileno=orders.listener_fd))
 
 
 async def run_broker(port: int, folder: Path | None, stop: asyncio.Event) -> None:
@@ -36,14 +37,4 @@ async def run_broker(port: int, folder: Path | None, stop: asyncio.Event) -> Non
     folder = folder or user_data_path("rerankq") / f"broker-{port}"
     async with LocalBroker(folder, port) as broker:
         print(f"Kafka is ready at {broker.bootstrap_servers}, with its data in {folder}", flush=True)
-        await _first_of(stop.wait(), broker.watch())
-
-
-async def _first_of(*awaitables: Awaitable[object]) -> None:
-    """Wait for the first to end, raise what it raised, and cancel the others."""
-    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
-    try:
-        await next(asyncio.as_completed(tasks))
-    finally:
-        for task in tasks:
-            task.cancel()
+        await first_of(stop.wait(), broker.watch())

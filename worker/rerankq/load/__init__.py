@@ -1,0 +1,1 @@
+"""`load`: what a running deployment can carry."""

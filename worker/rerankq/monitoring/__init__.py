@@ -1,0 +1,1 @@
+"""What a worker tells its operators: metrics, logs, spans and health."""
