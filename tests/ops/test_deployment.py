@@ -1,0 +1,68 @@
+"""What can be checked of the compose file and the manifests with no Docker engine and no cluster."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from rerankq import Config
+from rerankq.config.loading import load_config
+from rerankq.kafka.cluster import max_record_bytes
+from rerankq.serving.child import STOP_TIMEOUT_S
+from tests.support.programs import needs, output_of
+
+ROOT = Path(__file__).parents[2]
+KUBERNETES = ROOT / "ops/kubernetes"
+SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+DOCKERFILE = (ROOT / "ops/Dockerfile").read_text()
+MANIFESTS = {
+    manifest["kind"]: manifest
+    for name in yaml.safe_load((KUBERNETES / "kustomization.yaml").read_text())["resources"]
+    for manifest in yaml.safe_load_all((KUBERNETES / name).read_text())
+}
+POD = MANIFESTS["Deployment"]["spec"]["template"]["spec"]
+
+
+@needs("docker-compose")
+async def test_compose_accepts_the_file_with_all_its_profiles():
+    profiles = [f"--profile={name}" for name in ("gpu", "redis", "monitoring")]
+    resolved = yaml.safe_load(await output_of("docker-compose", *profiles, "config", cwd=ROOT))["services"]
+    assert resolved.keys() == SERVICES.keys()
+
+
+def test_what_the_compose_file_refers_to_exists_and_its_ports_are_private():
+    for service in SERVICES.values():
+        sources = [volume.split(":")[0] for volume in service.get("volumes", [])]
+        assert all((ROOT / source).exists() for source in sources if source.startswith("./"))
+        assert all(port.startswith("127.0.0.1:") for port in service.get("ports", []))
+    targets = {service["build"]["target"] for service in SERVICES.values() if "build" in service}
+    assert targets == set(re.findall(r"FROM base AS (\w+)", DOCKERFILE))
+
+
+def test_the_compose_broker_takes_the_largest_request():
+    assert SERVICES["kafka"]["environment"]["KAFKA_MESSAGE_MAX_BYTES"] >= max_record_bytes(Config())
+
+
+def test_no_image_runs_as_root():
+    for image in DOCKERFILE.split("FROM base")[1:]:
+        assert re.findall(r"^USER (.*)", image, re.MULTILINE) == [str(POD["securityContext"]["runAsUser"])]
+
+
+def test_the_variables_of_the_image_are_settings_that_open_the_port_that_is_probed(monkeypatch):
+    for name, value in re.findall(r"(RERANKQ_\w+)=(\S+)", DOCKERFILE):
+        monkeypatch.setenv(name, value)
+    worker = load_config(KUBERNETES / "rerankq.toml").worker
+    assert (worker.http_host, worker.http_port) == (
+        "0.0.0.0",
+        POD["containers"][0]["ports"][0]["containerPort"],
+    )
+
+
+def test_the_autoscaler_and_the_grace_period_suit_the_workers():
+    config, scaling = load_config(KUBERNETES / "rerankq.toml"), MANIFESTS["ScaledObject"]["spec"]
+    kafka, lag = config.kafka, scaling["triggers"][0]["metadata"]
+    watched = lag["bootstrapServers"], lag["consumerGroup"], lag["topic"]
+    assert watched == (kafka.bootstrap_servers, kafka.group_id, kafka.requests_topic)
+    assert int(lag["lagThreshold"]) > config.worker.max_in_flight
+    assert scaling["maxReplicaCount"] <= kafka.partitions
+    assert POD["terminationGracePeriodSeconds"] > config.worker.drain_ms / 1000 + STOP_TIMEOUT_S
