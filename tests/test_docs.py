@@ -1,24 +1,38 @@
+"""The manual's examples work, its links lead somewhere, and it leaves no setting out."""
+
 import asyncio
 import re
+import shlex
 import sys
 from pathlib import Path
 
+import orjson
 import pytest
+import typer
 from pydantic import BaseModel
 
 from benchmarks.harness import environment
 from rerankq import Request, Reranker, Result, prompt_formats
+from rerankq.cli.app import app
 from rerankq.config.loading import load_config
 from rerankq.config.section import Section
 from rerankq.decoding import Limits
 from tests.support.kafka import running_worker
+from tests.support.programs import output_of
 
 ROOT = Path(__file__).parent.parent
-MANUAL = "\n".join(path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+MANUAL = "\n".join(PAGES.values())
+COMMANDS = typer.main.get_command(app).commands
 
 
-def examples(language):
-    return re.findall(rf"```{language}\n(.*?)```", MANUAL, re.DOTALL)
+def examples(language, text=MANUAL):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def commands_shown():
+    script = "".join(examples("sh")).replace("\\\n", " ")
+    return re.findall(r"(?:^|[ /])rerankq ([^#|>\n]+)", script, re.MULTILINE)
 
 
 @pytest.mark.parametrize("example", examples("toml"))
@@ -28,7 +42,7 @@ def test_configurations_load(example, tmp_path):
 
 
 def test_messages_are_valid():
-    request, result = examples("json")
+    request, result = examples("json", PAGES[ROOT / "docs/messages.md"])
     assert Request.model_validate_json(request).id == Result.model_validate_json(result).id
 
 
@@ -39,17 +53,36 @@ def test_every_setting_is_documented():
     assert [key for key in keys if f"`{key}`" not in MANUAL] == []
 
 
-async def test_programs_run(config):
-    client_program, arrow_program = examples("python")
-    env = environment({"kafka": config.kafka.model_dump()})
+def test_every_flag_is_documented():
+    flags = {option.opts[0] for command in COMMANDS.values() for option in command.params}
+    assert [flag for flag in flags if flag.startswith("--") and flag not in MANUAL] == []
 
-    async def output_of(program):
+
+@pytest.mark.parametrize("line", commands_shown())
+def test_commands_parse(line):
+    name, *arguments = shlex.split(line)
+    _, left_over, _ = COMMANDS[name].make_parser(typer.Context(COMMANDS[name])).parse_args(arguments)
+    assert left_over == []
+
+
+async def test_programs_run_and_the_request_in_the_readme_gets_the_result_shown(config):
+    env = environment({"kafka": config.kafka.model_dump()})
+    (send,) = re.findall(r"echo '.*?' \| rerankq send -", PAGES[ROOT / "README.md"], re.DOTALL)
+
+    def run(program):
         program = program.replace("localhost:9092", config.kafka.bootstrap_servers).replace("=600", "=60_000")
-        process = await asyncio.create_subprocess_exec(
-            sys.executable, "-c", program, env=env, stdout=asyncio.subprocess.PIPE
-        )
-        return (await process.communicate())[0].decode()
+        return output_of(sys.executable, "-c", program, env=env)
 
     async with Reranker(config) as reranker, running_worker(config, reranker):
-        assert re.match(r"ok 0\.9\d+ To rotate", await output_of(client_program))
-    assert "scores: [[[" in await output_of(arrow_program)
+        sent, *printed = await asyncio.gather(
+            output_of(
+                "sh", "-c", send.replace("rerankq", f"{shlex.quote(sys.executable)} -m rerankq"), env=env
+            ),
+            *map(run, examples("python")),
+        )
+    starts = ["To rotate", "Paris", "Paris", "pyarrow.Table"]
+    assert [text[: len(start)] for text, start in zip(printed, starts, strict=True)] == starts
+    result, shown = orjson.loads(sent), orjson.loads(*examples("jsonc"))
+    (best,), (shown_best,) = result.pop("results"), shown.pop("results")
+    assert shown.items() <= result.items()
+    assert {key: best[key] for key in shown_best} == pytest.approx(shown_best, abs=1e-4)
