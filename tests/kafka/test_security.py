@@ -66,7 +66,8 @@ def secured(tmp_path_factory):
         module="org.apache.kafka.common.security",
         password=PASSWORD,
     )
-    broker = asyncio.run(LocalBroker(folder, properties=properties).__aenter__())
+    broker = LocalBroker(folder, properties=properties)
+    asyncio.run(broker.start())
     try:
         admin = admin_of(broker)
         for mechanism in acl.ScramMechanism.SCRAM_SHA_256, acl.ScramMechanism.SCRAM_SHA_512:

@@ -13,7 +13,10 @@ KEY = "sk-right"
 
 
 class ScriptedServer:
-    """`script` maps a prompt to text, top log-probabilities (a dict), a whole response, or None to hang."""
+    """`script` maps a prompt to text, top log-probabilities (a dict), a whole response, or None to hang.
+
+    It may be async. The server may be started again, at the same address.
+    """
 
     def __init__(self):
         self.script = None
@@ -22,14 +25,16 @@ class ScriptedServer:
         self.bodies, self.times = [], []
         self.in_flight = self.most_in_flight = 0
         self.delay_s = 0
+        self._port = 0
 
     async def start(self):
         app = web.Application()
         app.router.add_post("/v1/chat/completions", self._complete)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
-        self.base_url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
+        await web.TCPSite(self._runner, "127.0.0.1", self._port).start()
+        self._port = self._runner.addresses[0][1]
+        self.base_url = f"http://127.0.0.1:{self._port}/v1"
 
     async def stop(self):
         await self._runner.cleanup()
@@ -53,7 +58,8 @@ class ScriptedServer:
         self.in_flight += 1
         self.most_in_flight = max(self.most_in_flight, self.in_flight)
         try:
-            reply = self.script(prompt)
+            if asyncio.iscoroutine(reply := self.script(prompt)):
+                reply = await reply
             await (asyncio.Event().wait() if reply is None else asyncio.sleep(self.delay_s))
             if isinstance(reply, web.Response):
                 return reply

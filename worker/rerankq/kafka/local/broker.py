@@ -74,6 +74,13 @@ class LocalBroker:
         self.bootstrap_servers = f"{HOST}:{self._port}"
 
     async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    async def start(self) -> None:
         classpath = os.pathsep.join(map(str, await asyncio.to_thread(jars.fetch, jars.pinned_jars())))
         self._folder.mkdir(parents=True, exist_ok=True)
         properties = self._properties.format(host=HOST, port=self._port, controller_port=free_port())
@@ -87,9 +94,8 @@ class LocalBroker:
         except BaseException:
             self.kill()
             raise
-        return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def stop(self) -> None:
         self._process.terminate()
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -1,0 +1,103 @@
+"""Everything that a fault can hit: the broker, Redis, a remote model and the worker processes."""
+
+import asyncio
+import contextlib
+import signal
+import subprocess
+import sys
+import tempfile
+from asyncio.subprocess import Process
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from benchmarks import harness
+from rerankq import Config
+from rerankq.kafka.local.broker import HOST, LocalBroker, free_port
+from rerankq.kafka.worker import Worker
+from tests.support.scripted_server import ScriptedServer
+from tests.support.texts import RELEVANT
+
+SLOW = "Take your time."
+SLOW_S = 1.5
+
+
+async def judge(prompt: str) -> str:
+    """Some replies are slow, so that requests finish out of order and every fault finds some in flight."""
+    await asyncio.sleep(SLOW_S if SLOW in prompt else 0)
+    return "0.9" if RELEVANT in prompt else "0.1"
+
+
+class Deployment:
+    """Has topics of its own and, between faults, one worker. Its model is remote unless `model` names one."""
+
+    def __init__(
+        self,
+        broker: LocalBroker,
+        program: Sequence[str] = harness.SERVE,
+        model: str | None = None,
+        **kafka: Any,
+    ) -> None:
+        self.broker = broker
+        self.workers: list[Process] = []
+        self.server = ScriptedServer()
+        self.server.script = judge
+        self._program = program
+        self._model = model
+        self._redis_port = free_port()
+        self._kafka = harness.own_topics(broker.bootstrap_servers, **{"partitions": 6} | kafka)
+        self.config = Config(kafka=self._kafka)
+        self._resources = contextlib.AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        async with contextlib.AsyncExitStack() as resources:
+            self._logs = Path(resources.enter_context(tempfile.TemporaryDirectory()))
+            await Worker(self.config).create_topics()
+            await self.server.start()
+            resources.push_async_callback(self.server.stop)
+            await self.start_redis()
+            resources.push_async_callback(self._kill_all)
+            await self.add_worker()
+            self._resources = resources.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._resources.aclose()
+
+    async def start_redis(self) -> None:
+        options = ["--bind", HOST, "--port", str(self._redis_port), "--save", ""]
+        self.redis = await asyncio.create_subprocess_exec("redis-server", *options, stdout=subprocess.DEVNULL)
+
+    async def add_worker(self) -> None:
+        remote = self.server.settings(revision="1", max_concurrency=64)
+        settings = {
+            "kafka": self._kafka,
+            "cache": {"redis_url": f"redis://{HOST}:{self._redis_port}"},
+            "models": {"default": {"model": self._model} if self._model else remote},
+            # Shorter than a slow reply, so that a clean stop also hands unfinished records over.
+            "worker": {"drain_ms": 500},
+        }
+        with tempfile.NamedTemporaryFile(dir=self._logs, delete=False) as log:
+            worker = await asyncio.create_subprocess_exec(
+                sys.executable, *self._program, env=harness.environment(settings), stderr=log
+            )
+        self.workers.append(worker)
+        while "worker ready" not in (lines := await asyncio.to_thread(Path(log.name).read_text)):
+            if worker.returncode is not None:
+                raise RuntimeError(f"a worker did not start:\n{lines}")
+            await asyncio.sleep(0.1)
+
+    async def end_oldest_worker(self, how: signal.Signals = signal.SIGTERM) -> None:
+        worker = self.workers[0]
+        if worker.returncode is not None:
+            raise RuntimeError(f"a worker exited by itself, with {worker.returncode}")
+        worker.send_signal(how)
+        if await worker.wait() and how == signal.SIGTERM:
+            raise RuntimeError(f"a worker exited with {worker.returncode} on SIGTERM")
+        self.workers.remove(worker)
+
+    async def _kill_all(self) -> None:
+        for process in [*self.workers, self.redis]:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
