@@ -23,6 +23,7 @@ from rerankq import Config, Request, Result
 from rerankq.decoding import Limits
 from rerankq.kafka.local.broker import LocalBroker
 from rerankq.logs import log_to_stderr
+from rerankq.messages import document_id
 from rerankq.request_files import open_requests, read_requests
 
 SERVE = ("-m", "rerankq", "serve")
@@ -45,11 +46,22 @@ class Collection:
 
     def ndcg(self, results: Sequence[Result]) -> float:
         """Mean nDCG@10 over results, of which a query may have several."""
+        return self._ndcg([(result.id, [ranked.id for ranked in result.results]) for result in results])
+
+    def ndcg_of_scores(self, requests: Sequence[Request], scores: Iterable[float]) -> float:
+        """The same, from a score for each document of each request in turn."""
+        scores = iter(scores)
+        rankings = [
+            sorted(map(document_id, each.documents), key=lambda _: -next(scores)) for each in requests
+        ]
+        return self._ndcg([(request.id, ids) for request, ids in zip(requests, rankings, strict=True)])
+
+    def _ndcg(self, rankings: list[tuple[Any, list[Any]]]) -> float:
         judged = ir_measures.util.QrelsConverter(self.qrels).as_dict_of_dict()
-        qrels = {str(number): judged[result.id] for number, result in enumerate(results)}
+        qrels = {str(number): judged[query] for number, (query, _) in enumerate(rankings)}
         run = {
-            str(number): {ranked.id: float(-place) for place, ranked in enumerate(result.results)}
-            for number, result in enumerate(results)
+            str(number): {id_: float(-place) for place, id_ in enumerate(ids)}
+            for number, (_, ids) in enumerate(rankings)
         }
         return statistics.mean(
             metric.value for metric in ir_measures.iter_calc([ir_measures.nDCG @ 10], qrels, run)
@@ -96,8 +108,17 @@ def environment(settings: dict[str, Any]) -> dict[str, str]:
 
 @contextlib.asynccontextmanager
 async def worker(servers: str, program: Sequence[str] = SERVE, **settings: Any) -> AsyncIterator[Config]:
-    """A worker in a process of its own, with the cache off unless `settings` say otherwise."""
-    settings = {"kafka": own_topics(servers), "cache": {"enabled": False}} | settings
+    async with worker_process(servers, program, **settings) as (config, _):
+        yield config
+
+
+@contextlib.asynccontextmanager
+async def worker_process(
+    servers: str, program: Sequence[str] = SERVE, **settings: Any
+) -> AsyncIterator[tuple[Config, int]]:
+    """A worker's settings and process id. Its caches are off unless `settings` say otherwise."""
+    uncached = {"cache": {"enabled": False}, "models": {"default": {"token_cache_bytes": 0}}}
+    settings = {"kafka": own_topics(servers)} | uncached | settings
     with tempfile.NamedTemporaryFile("w+") as log:
         process = await asyncio.create_subprocess_exec(
             sys.executable, *program, env=environment(settings), stderr=log
@@ -107,7 +128,7 @@ async def worker(servers: str, program: Sequence[str] = SERVE, **settings: Any) 
                 if process.returncode is not None:
                     raise SystemExit(f"the worker did not start:\n{lines}")
                 await asyncio.sleep(0.2)
-            yield Config(**settings)
+            yield Config(**settings), process.pid
         finally:
             with contextlib.suppress(ProcessLookupError):
                 process.terminate()
@@ -117,31 +138,3 @@ async def worker(servers: str, program: Sequence[str] = SERVE, **settings: Any) 
 async def timed(call: Awaitable[Result]) -> tuple[Result, float]:
     started = time.perf_counter()
     return await call, time.perf_counter() - started
-
-
-def ms(seconds: float) -> str:
-    return f"{seconds * 1000:.1f} ms"
-
-
-def percentile(values: Iterable[float], percent: int) -> float:
-    return statistics.quantiles(values, n=100, method="inclusive")[percent - 1]
-
-
-class Targets:
-    """Prints each figure beside its target, and ends the program with 1 if any was missed."""
-
-    def __init__(self) -> None:
-        self._all_met = True
-
-    def at_least(self, name: str, value: float, target: float) -> None:
-        self._report(f"{name}: {value:.4g}, target at least {target:.4g}", value >= target)
-
-    def at_most(self, name: str, value: float, target: float) -> None:
-        self._report(f"{name}: {value:.4g}, target at most {target:.4g}", value <= target)
-
-    def exit(self) -> None:
-        sys.exit(0 if self._all_met else 1)
-
-    def _report(self, line: str, met: bool) -> None:
-        print("met   " if met else "MISSED", line, flush=True)
-        self._all_met &= met

@@ -5,10 +5,11 @@ import random
 import statistics
 
 from benchmarks import harness
-from benchmarks.harness import Collection, Targets, changed, ms
+from benchmarks.harness import Collection, changed
+from benchmarks.targets import Targets, ms, percentile
 from rerankq import Config, Request, RerankClient
 from rerankq.kafka import cluster
-from rerankq.models.local.devices import SMALL_BATCH_TOKENS
+from rerankq.models.local.tuning import CPU_BATCH_TOKENS
 
 BULK_BACKLOG = 100_000
 HUGE_DOCUMENTS = 10_000
@@ -29,8 +30,8 @@ async def one_by_one(client: RerankClient, requests: list[Request]) -> list[floa
 
 
 async def one_batch_seconds(client: RerankClient) -> float:
-    """The time of a request that just fills a batch: eight prompts of 128 tokens."""
-    words = SMALL_BATCH_TOKENS // 8 - 4
+    """The time of a request that just fills a batch of bulk work: eight prompts of 128 tokens."""
+    words = CPU_BATCH_TOKENS // 16 - 4
     results = [await client.rerank("river", ["water " * words] * 8) for _ in range(9)]
     return statistics.median(result.stages[0].ms for result in results) / 1000
 
@@ -79,7 +80,7 @@ async def cached(client: RerankClient, collection: Collection, targets: Targets)
     print(
         f"fully cached, from the record's timestamp to its result: median {statistics.median(totals):.1f} ms"
     )
-    in_worker = harness.percentile((result.latency_ms.rerank for result in results), 99)
+    in_worker = percentile((result.latency_ms.rerank for result in results), 99)
     targets.at_most("fully cached, p99 ms in the pipeline", in_worker, 5)
 
 

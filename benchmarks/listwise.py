@@ -10,8 +10,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import harness
+from benchmarks.targets import Targets
 from rerankq import Config, Reranker
-from rerankq.models.local.packed import PackedEngine
+from rerankq.models.local.engines.packed import PackedEngine
 from rerankq.models.local.prompts import token_ids
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -66,7 +67,7 @@ async def main() -> None:
     )
     for name, seconds in (("rerankq", ours), ("generate loop", theirs)):
         print(f"  {name:15} {60 * len(prompts) / seconds:5.1f} windows/min")
-    targets = harness.Targets()
+    targets = Targets()
     targets.at_most("results that are not ok", sum(result.status != "ok" for result in results), 0)
     targets.at_least("speed-up", theirs / ours, 2)
     targets.exit()

@@ -12,7 +12,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks import harness
-from benchmarks.harness import ms
+from benchmarks.targets import Targets, ms, percentile
 from rerankq import RerankClient
 
 WORKERS = {"rerankq": harness.SERVE, "first come, first served": ("-m", "benchmarks.first_come_worker")}
@@ -52,7 +52,7 @@ async def measure_load(
         calls.append(asyncio.create_task(harness.timed(call)))
     results, seconds = zip(*(await asyncio.gather(*calls))[padding:-padding], strict=True)
     in_time = statistics.mean(result.reason != "timeout" for result in results)
-    return Point(load, collection.ndcg(results), in_time, harness.percentile(seconds, 99))
+    return Point(load, collection.ndcg(results), in_time, percentile(seconds, 99))
 
 
 def plot(curves: dict[str, list[Point]], first_stage: float, deadline_s: float, path: Path) -> None:
@@ -97,7 +97,7 @@ async def main() -> None:
                     print(f"{name} at {load:g}x: {figures}", flush=True)
     if args.plot:
         plot(curves, args.collection.first_stage_ndcg(), 3 * idle_s, args.plot)
-    targets = harness.Targets()
+    targets = Targets()
     for point in curves.get("rerankq", []):
         if point.load in NDCG_TARGETS:
             targets.at_least(f"share in time at {point.load:g}x", point.in_time, 0.99)

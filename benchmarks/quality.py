@@ -8,6 +8,7 @@ import time
 from contextlib import AsyncExitStack
 
 from benchmarks import harness
+from benchmarks.targets import Targets
 from rerankq import Config, RerankClient, Reranker
 from rerankq.config.models import DEFAULT_MODEL
 
@@ -47,7 +48,7 @@ async def main() -> None:
     print(f"nDCG@10: first stage {collection.first_stage_ndcg():.4f}, reranked {ndcg:.4f}")
     calls = statistics.mean(result.stages[0].calls for result in results)
     print(f"calls a query {calls:.1f}, repair rate {statistics.mean(r.repair_rate for r in results):.2f}")
-    targets = harness.Targets()
+    targets = Targets()
     targets.at_most("results that are not ok", sum(result.status != "ok" for result in results), 0)
     if args.expect:
         targets.at_most("distance from the reference", abs(ndcg - args.expect), args.tolerance)

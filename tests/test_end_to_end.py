@@ -2,13 +2,11 @@
 
 import asyncio
 import math
-import time
 
 import pytest
 
 from rerankq import RerankClient, Reranker
-from rerankq.models.local.packed import PackedEngine
-from tests.support.helpers import order
+from tests.support.helpers import order, record_passes
 from tests.support.kafka import await_results, body, produce, running_worker
 from tests.support.texts import IRRELEVANT, PASSAGES, QUERY, RELEVANT
 from tests.support.tiny_models import MINILM, stock_logits
@@ -20,24 +18,16 @@ DOCUMENTS = [RELEVANT, IRRELEVANT, "Bake the bread for forty minutes."]
 async def test_one_forward_pass_carries_several_messages_each_scored_against_its_own_query(
     config, monkeypatch
 ):
-    run, queries_per_pass = PackedEngine.run, []
-
-    def spy(engine, prompts):
-        if not queries_per_pass:
-            time.sleep(0.5)  # A busy device, as under load.
-        queries_per_pass.append(len({prompt.head for prompt in prompts}))
-        return run(engine, prompts)
-
     config.models["default"].device = "cpu"
     await produce(
         config, *(body(n, query, documents=DOCUMENTS) for n, query in enumerate(QUERIES)), partition=0
     )
     async with Reranker(config) as reranker:
-        monkeypatch.setattr(PackedEngine, "run", spy)
+        passes = record_passes(monkeypatch)
         async with running_worker(config, reranker):
             results = await await_results(config, len(QUERIES))
 
-    assert max(queries_per_pass) > 1
+    assert max(len({prompt.head for prompt in prompts}) for prompts in passes) > 1
     for result in results:
         pairs = [(QUERIES[result.id], DOCUMENTS[index]) for index in order(result)]
         logits = [math.log(r.relevance_score / (1 - r.relevance_score)) for r in result.results]

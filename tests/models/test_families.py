@@ -11,11 +11,11 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM,
 from rerankq import Config, Reranker
 from rerankq.config import StageConfig
 from rerankq.errors import ModelError
+from rerankq.models.local.engines.packed import PackedEngine
 from rerankq.models.local.judge import LocalJudge
-from rerankq.models.local.packed import PackedEngine
 from rerankq.models.profiles import PROFILES
 from rerankq.ranking.protocol import Comparison, Passage, Scoresheet, Urgency
-from tests.support.helpers import local_host, order, question, reranker_with
+from tests.support.helpers import engine_of, local_host, order, question, reranker_with
 from tests.support.texts import IRRELEVANT, PASSAGES, QUERY, RELEVANT
 from tests.support.tiny_models import FLAN_T5
 
@@ -166,7 +166,7 @@ async def test_an_encoder_with_sentence_transformers_modules(tiny, tmp_path, nam
     reference, settings = save_modular(tiny[name], tmp_path, pooling, width=1)
     expected = reference.predict([(QUERY, passage) for passage in PASSAGES]).tolist()
     assert await scores(settings) == pytest.approx(expected, abs=2e-4)
-    assert isinstance(local_host(**settings).model.runner.engine, PackedEngine) == (name == "modernbert")
+    assert isinstance(engine_of(local_host(**settings)), PackedEngine) == (name == "modernbert")
 
 
 async def test_an_embedding_model_is_refused(tiny, tmp_path):

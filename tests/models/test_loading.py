@@ -3,8 +3,9 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from rerankq.errors import ModelError
-from rerankq.models.local import attention, checks, devices
-from rerankq.models.local.padded import PaddedEngine
+from rerankq.models.local import checks, devices
+from rerankq.models.local.engines import attention
+from rerankq.models.local.engines.padded import PaddedEngine
 from rerankq.models.profiles import PROFILES, choose_profile
 from tests.support.helpers import local_scorer, reranker_with
 from tests.support.tiny_models import MINILM
@@ -30,6 +31,8 @@ def test_a_profile_comes_from_the_config_or_the_table_and_never_from_part_of_a_n
         ("bert", {"profile": "nope"}, "no profile 'nope'"),
         ("bert", {"device": "cuda:99"}, "no device cuda:99"),
         ("bert", {"device": "gpu"}, "none of auto, cpu"),
+        ("bert", {"precision": "fp8"}, "fp8 needs a GPU"),
+        ("deberta", {"precision": "int8"}, "int8 is for architectures that run packed"),
         ("bert", {"scripts": ["Russian"]}, "'Russian' is not a script"),
         ("bert", {"model": "./absent"}, "no such folder"),
     ],
@@ -74,7 +77,7 @@ async def test_a_model_that_prefers_the_irrelevant_passage_is_refused(tmp_path):
 
 @pytest.mark.parametrize("broken", [lambda query, *_: query, lambda *_: 1 / 0], ids=["wrong", "raising"])
 def test_a_broken_fast_path_is_loudly_replaced_by_the_stock_one(monkeypatch, caplog, broken):
-    monkeypatch.setattr(attention, "_segment_by_segment", broken)
+    monkeypatch.setattr(attention, "_attend", broken)
     scorer, engine = local_scorer(device="cpu")
     [relevant], [irrelevant], _long = engine.run(checks.probes(scorer.prompter))
     assert type(engine) is PaddedEngine

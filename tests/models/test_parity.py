@@ -1,46 +1,28 @@
 """The fast path gives the stock model's logits, short and long, whatever else shares the batch."""
 
-import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from sentence_transformers import CrossEncoder
 
-from rerankq.models.local.architectures import PACKABLE
-from rerankq.models.local.checks import TOLERANCE
-from rerankq.models.local.devices import DTYPES
-from rerankq.models.local.packed import PackedEngine
-from rerankq.models.local.padded import PaddedEngine
-from tests.support.helpers import local_scorer, question
-from tests.support.kernels import use_documented_varlen_kernel
-from tests.support.texts import LONG, PASSAGES, QUERY, TOO_LONG
+from rerankq.models.local.engines.architectures import PACKABLE
+from rerankq.models.local.engines.halves import Halves
+from rerankq.models.local.engines.packed import PackedEngine
+from rerankq.models.local.engines.padded import PaddedEngine
+from rerankq.models.local.engines.quantized import QUANTIZED
+from tests.support.helpers import local_scorer, record_passes
+from tests.support.parity import PAIRS, assert_parity, prompts_for
+from tests.support.texts import LONG, QUERY, TOO_LONG
 from tests.support.tiny_models import MINILM, MULTILINGUAL, PACKED, PADDED, SMOLLM2, stock_logits
-
-# Two queries take turns, so that no prompt can pass by using its neighbour's head.
-PAIRS = [(query, passage) for passage in PASSAGES for query in (QUERY, "Trains")]
 
 SETUPS = [
     pytest.param("cpu", "fp32", id="cpu"),
-    *(pytest.param("cuda", precision, id=f"cuda-{precision}", marks=pytest.mark.gpu) for precision in DTYPES),
+    *(
+        pytest.param("cuda", precision, id=f"cuda-{precision}", marks=pytest.mark.gpu)
+        for precision in ("fp32", "bf16", "fp16")
+    ),
 ]
-
-
-def prompts_for(scorer, pairs):
-    prompter = scorer.prompter
-    return [
-        prompter.prompts(prompter.frame(question(query)), [passage], scorer.reading)[0].chunks[0]
-        for query, passage in pairs
-    ]
-
-
-def assert_parity(scorer, engine, pairs, expected, precision="fp32"):
-    prompts = prompts_for(scorer, pairs)
-    absolute, relative = TOLERANCE[DTYPES[precision]]
-    close = functools.partial(pytest.approx, abs=absolute, rel=relative)
-    assert max(expected) - min(expected) > 0.05, "logits this alike would prove nothing"
-    assert list(map(scorer.logit, engine.run(prompts))) == close(expected)
-    assert list(map(scorer.logit, engine.run(prompts[::-1]))) == close(expected[::-1])
-    assert list(map(scorer.logit, engine.run(prompts[:1]))) == close(expected[:1])
 
 
 def test_every_packed_architecture_is_covered():
@@ -74,13 +56,6 @@ def test_a_real_llm_against_its_stock_forward_pass(device, precision):
     assert_parity(scorer, engine, PAIRS[:6], stock_logits(SMOLLM2, PAIRS[:6]), precision)
 
 
-@pytest.mark.parametrize("name", ["bert", "modernbert", "qwen3", "mistral-sliding"])
-def test_the_cuda_path_calls_its_kernel_as_documented(tiny, name, monkeypatch):
-    scorer, engine = local_scorer(**tiny.settings(name))
-    use_documented_varlen_kernel(monkeypatch)
-    assert_parity(scorer, engine, PAIRS, stock_logits(tiny[name], PAIRS))
-
-
 @pytest.mark.parametrize("name", ["bert", "modernbert-mean", "qwen3"])
 def test_half_precision_runs_and_reads_its_scores_in_fp32(tiny, name):
     scorer, engine = local_scorer(**tiny.settings(name, precision="bf16"))
@@ -102,3 +77,35 @@ def test_a_querys_head_is_computed_once(tiny):
     embedding.register_forward_hook(lambda _module, inputs, _output: lengths.append(inputs[0].numel()))
     engine.run(prompts)
     assert lengths == [sum(p.tail_tokens for p in prompts) + prompts[0].head_tokens + prompts[1].head_tokens]
+
+
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_the_halves_of_a_batch_come_back_in_its_order(tiny, name, monkeypatch):
+    scorer, engine = local_scorer(**tiny.settings(name))
+    pairs, threads = PAIRS * 2, torch.get_num_threads()
+    halves, passes = Halves(engine), record_passes(monkeypatch)
+    assert_parity(scorer, halves, pairs, stock_logits(tiny[name], pairs))
+    assert len(passes[0]) + len(passes[1]) == len(pairs)
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(torch.get_num_threads).result() == threads
+
+
+def test_int8_is_close_to_the_stock_model_and_independent_of_batch_mates():
+    scorer, engine = local_scorer(device="cpu", precision="int8")
+    prompts, stock = prompts_for(scorer, PAIRS), stock_logits(MINILM, PAIRS)
+    alone = [engine.run([prompt])[0][0] for prompt in prompts]
+    assert alone == pytest.approx(stock, abs=0.4)
+    assert alone != pytest.approx(stock, abs=1e-3)
+    for each in (engine, Halves(engine)):
+        assert [logit for [logit] in each.run(prompts * 2)] == pytest.approx(alone * 2, abs=2e-5)
+    assert scorer.fingerprint != local_scorer(device="cpu")[0].fingerprint
+
+
+@pytest.mark.parametrize("precision", QUANTIZED)
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_quantized_layer_keeps_small_tokens_beside_large_ones(precision, bias):
+    torch.manual_seed(0)
+    linear = torch.nn.Linear(64, 32, bias=bias).requires_grad_(False)
+    tokens = torch.randn(1, 4, 64) * torch.tensor([0, 1e-3, 1, 1e3])[:, None]
+    error = (QUANTIZED[precision](linear)(tokens) - linear(tokens)).norm(dim=-1)
+    assert (error <= 0.06 * (tokens @ linear.weight.T).norm(dim=-1)).all()

@@ -1,18 +1,15 @@
 """Written rankings from local models."""
 
 import asyncio
-import time
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from rerankq.models.local.packed import PackedEngine
 from rerankq.models.local.writing import write_ranking
 from rerankq.models.profiles import PROFILES
 from rerankq.models.user_text import PLACEHOLDER
-from tests.support.helpers import order, reranker_with
-from tests.support.kernels import use_documented_varlen_kernel
+from tests.support.helpers import order, record_passes, reranker_with
 from tests.support.texts import PASSAGES, QUERY
 from tests.support.tiny_models import FLAN_T5
 
@@ -74,40 +71,29 @@ def stock_ranking(checkpoint, query):
 
 
 @pytest.mark.parametrize(
-    ("name", "kernel"),
+    ("name", "device"),
     [
         *((name, "cpu") for name in ("llama", "mistral-sliding", "gpt-neox", FLAN_T5)),
-        ("qwen3", "documented varlen"),
         pytest.param("qwen3", "cuda", marks=pytest.mark.gpu),
     ],
 )
-async def test_concurrent_rankings_equal_stock_generation(tiny, name, kernel, monkeypatch):
+async def test_concurrent_rankings_equal_stock_generation(tiny, name, device):
     checkpoint, queries = name if name == FLAN_T5 else tiny[name], [QUERY, "Trains", "café prices"]
     model = {
         "model": checkpoint,
         "self_check": False,
         "precision": "fp32",
-        "device": "cuda" if kernel == "cuda" else "cpu",
+        "device": device,
     }
     async with reranker_with(model, LISTWISE) as reranker:
-        if kernel == "documented varlen":
-            use_documented_varlen_kernel(monkeypatch)
         results = await asyncio.gather(*(reranker.rerank(query, DOCUMENTS) for query in queries))
     assert [order(result) for result in results] == [stock_ranking(checkpoint, query) for query in queries]
     assert [(result.status, result.stages[0].calls) for result in results] == [("ok", 1)] * 3
 
 
 async def test_windows_of_several_requests_share_passes_up_to_max_concurrency(tiny, monkeypatch):
-    run, replies_per_pass = PackedEngine.run, []
-
-    def spy(engine, prompts):
-        if not replies_per_pass:
-            time.sleep(0.5)  # A busy device, as under load.
-        replies_per_pass.append(len({prompt.memory for prompt in prompts}))
-        return run(engine, prompts)
-
     async with reranker_with(tiny.settings("llama", max_concurrency=4), LISTWISE) as reranker:
-        monkeypatch.setattr(PackedEngine, "run", spy)
+        passes = record_passes(monkeypatch)
         results = await asyncio.gather(*(reranker.rerank(f"query {n}", DOCUMENTS) for n in range(8)))
-    assert max(replies_per_pass) == 4
+    assert max(len({step.memory for step in steps}) for steps in passes) == 4
     assert all(result.repair_rate == 1 for result in results), "a random model has to be steered"

@@ -3,6 +3,7 @@ import time
 
 from rerankq import Config, Reranker
 from rerankq.config import ModelConfig, StageConfig
+from rerankq.models.local.engines.packed import PackedEngine
 from rerankq.models.local.host import Host
 from rerankq.models.local.loading import load_model
 from rerankq.models.local.scorer import LocalScorer
@@ -31,7 +32,26 @@ def local_host(profiles=None, **settings):
 def local_scorer(**settings):
     """A scorer and its engine."""
     host = local_host(**settings)
-    return LocalScorer(host, StageConfig(use="model")), host.model.runner.engine
+    return LocalScorer(host, StageConfig(use="model")), engine_of(host)
+
+
+def engine_of(host):
+    engine = host.model.runner.engine
+    return getattr(engine, "whole", engine)
+
+
+def record_passes(monkeypatch):
+    """The prompts of each packed pass from now on. The first is slow, as on a busy device."""
+    run, passes = PackedEngine.run, []
+
+    def spy(engine, prompts):
+        passes.append(prompts)
+        if len(passes) == 1:
+            time.sleep(0.5)
+        return run(engine, prompts)
+
+    monkeypatch.setattr(PackedEngine, "run", spy)
+    return passes
 
 
 async def eventually(condition, seconds=30):

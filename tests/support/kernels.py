@@ -1,30 +1,28 @@
-import torch
+"""Sends a CPU down the CUDA path: Triton's interpreter runs the kernel, and a trace stands for a graph."""
 
-from rerankq.models.local import attention
+import triton.language as tl
+from torch.fx.experimental.proxy_tensor import make_fx
+from triton.runtime.interpreter import InterpretedFunction
 
-
-def documented_varlen_attn(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size, **options):
-    """The CUDA kernel's documented arithmetic, after torch has checked the call on shapes alone."""
-    on_meta = [tensor.to("meta") for tensor in (query, key, value, cu_q, cu_k)]
-    torch.nn.attention.varlen.varlen_attn(
-        *on_meta, max_q, max_k, scale=scale, window_size=window_size, **options
-    )
-    assert (cu_q.dtype, cu_k.dtype) == (torch.int32, torch.int32)
-    assert (cu_q.diff().max(), cu_k.diff().max()) == (max_q, max_k)
-    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
-    left, right = (torch.inf if reach == -1 else reach for reach in window_size)
-    outputs = []
-    for n in range(len(cu_q) - 1):
-        q, k, v = query[cu_q[n] : cu_q[n + 1]], key[cu_k[n] : cu_k[n + 1]], value[cu_k[n] : cu_k[n + 1]]
-        ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
-        scores = torch.einsum("qhd,khd->hqk", q, k) * scale
-        weights = scores.masked_fill((ahead > right) | (-ahead > left), -torch.inf).softmax(-1)
-        outputs.append(torch.einsum("hqk,khd->qhd", weights, v))
-    return torch.cat(outputs)
+from rerankq.models.local.engines import attention, graphs, kernel, packed
 
 
-def use_documented_varlen_kernel(monkeypatch):
-    """Send attention down the CUDA path, on a machine that has no GPU."""
-    monkeypatch.setattr(attention, "has_varlen_kernel", lambda *_: True)
-    monkeypatch.setattr(attention, "varlen_attn", documented_varlen_attn)
-    monkeypatch.delattr(attention, "_segment_by_segment")
+def interpret_the_kernel(monkeypatch, engine):
+    engine.has_kernel = True
+    # Triton's own are compiled functions, which only a process that interprets everything can call.
+    monkeypatch.setattr(tl, "max", lambda rows, axis: tl.reduce(rows, axis, tl.standard._elementwise_max))
+    monkeypatch.setattr(tl, "sum", lambda rows, axis: tl.reduce(rows, axis, tl.standard._sum_combine))
+    monkeypatch.setattr(kernel, "attend_blocks", InterpretedFunction(kernel.attend_blocks.fn))
+    monkeypatch.delattr(attention, "_attend")
+
+
+class Tracer:
+    """Like a CUDA graph, it replays tensor operations alone, and refuses a pass that reads a value back."""
+
+    def record(self, forward):
+        return make_fx(lambda: forward())()
+
+
+def trace_in_place_of_graphs(monkeypatch):
+    monkeypatch.setattr(graphs, "Recorder", Tracer)
+    monkeypatch.setattr(packed, "compile_for_recording", lambda layers: None)

@@ -2,16 +2,16 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr, model_validator
 
 from rerankq.config.section import Section
 
 DEFAULT_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
-LOCAL_ONLY = {"device", "precision", "batch_tokens"}
+LOCAL_ONLY = {"device", "precision", "batch_tokens", "compile", "token_cache_bytes"}
 REMOTE_ONLY = {"api_key", "tokenizer", "max_qps", "max_retries", "params"}
 
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Precision = Literal["auto", "fp32", "bf16", "fp16", "int8", "fp8"]
 
 
 class CacheConfig(Section):
@@ -35,6 +35,8 @@ class ModelConfig(Section):
     device: str = "auto"
     precision: Precision = "auto"
     batch_tokens: PositiveInt | None = None
+    compile: bool = True
+    token_cache_bytes: NonNegativeInt = 64 * 2**20
 
     base_url: Annotated[str, Field(pattern="^https?://")] | None = None
     api_key: SecretStr | None = None

@@ -35,9 +35,7 @@ class Batch:
         while pair := job.next_pair():
             tokens = self.tokens + head_tokens + pair.tokens
             ends_at = self.starts_at + SAFETY_FACTOR * self.runner.speed.seconds(tokens)
-            is_full = (
-                tokens > self.runner.batch_tokens and self.tokens > NEARLY_EMPTY * self.runner.batch_tokens
-            )
+            is_full = tokens > job.batch_tokens and self.tokens > NEARLY_EMPTY * job.batch_tokens
             if is_full or ends_at > self.deadline:
                 return False
             # Without a fresh measurement, one slow spell could shut every later pair out for good.

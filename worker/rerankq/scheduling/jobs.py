@@ -126,6 +126,8 @@ class Job:
         self.deadline = math.inf if urgency.deadline is None else urgency.deadline
         self.lane = traffic, urgency.deadline is None
         self.rank = self.deadline, urgency.sent_at
+        # A live request may have to wait for a whole batch of other traffic, so those are kept short.
+        self.batch_tokens = runner.batch_tokens // (1 if traffic is Traffic.LIVE else 2)
         self.finished = asyncio.Event()
         self.pairs = [self._pair_for(prompt, runner.pairs if share else {}) for prompt in prompts]
         self.head_tokens = prompts[0].head_tokens if prompts and runner.engine.shares_heads else 0

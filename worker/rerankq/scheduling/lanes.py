@@ -17,12 +17,14 @@ class Lane:
 
     def is_owed_a_batch(self) -> bool:
         job = self.jobs[0]
-        return self.owed_s >= job.runner.speed.seconds(job.runner.batch_tokens)
+        return self.owed_s >= job.runner.speed.seconds(job.batch_tokens)
 
     def fills_half_a_batch(self) -> bool:
-        runner = self.jobs[0].runner
-        waiting = accumulate(job.tokens - job.tokens_served for job in self.jobs if job.runner is runner)
-        return any(2 * tokens >= runner.batch_tokens for tokens in waiting)
+        first = self.jobs[0]
+        waiting = accumulate(
+            job.tokens - job.tokens_served for job in self.jobs if job.runner is first.runner
+        )
+        return any(2 * tokens >= first.batch_tokens for tokens in waiting)
 
 
 class Lanes:

@@ -19,7 +19,7 @@ from transformers import (
 from transformers.utils.hub import cached_file
 
 from rerankq.errors import ModelError
-from rerankq.models.local.architectures import first_position
+from rerankq.models.local.engines.architectures import first_position
 from rerankq.models.local.modular import ModularClassifier, kind_of
 
 MODEL_FILES = {".safetensors", ".json", ".jinja", ".txt", ".model"}

@@ -1,6 +1,6 @@
 """Start-up checks of the fast paths against the stock tokenizer and the stock forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -16,7 +16,12 @@ LONG = " ".join(
 )
 
 # (absolute, relative). Half precision rounds differently in kernels that add in another order.
-TOLERANCE = {torch.float32: (1e-3, 0), torch.float16: (0.1, 0.02), torch.bfloat16: (0.4, 0.05)}
+TOLERANCE = {
+    torch.float32: (1e-3, 0),
+    torch.float16: (0.1, 0.02),
+    torch.bfloat16: (0.4, 0.05),
+    torch.float8_e4m3fn: (1.0, 0.1),
+}
 
 
 def probes(prompter: Prompter) -> list[Prompt]:
@@ -55,7 +60,15 @@ def in_two_steps(engine: Engine, prompt: Prompt) -> list[float]:
     return engine.run([Prompt(b"", prompt.tail[-TOKEN_BYTES:], prompt.reading, memory)])[0]
 
 
-def agree(fast: Sequence[Sequence[float]], stock: Sequence[Sequence[float]], dtype: torch.dtype) -> bool:
+def disagreement(
+    run: Callable[[], list[list[float]]], expected: list[list[float]], dtype: torch.dtype
+) -> str | None:
+    """What is wrong with a faster way to get the `expected` logits, if anything."""
     absolute, relative = TOLERANCE[dtype]
-    pairs = (pair for rows in zip(fast, stock, strict=True) for pair in zip(*rows, strict=True))
-    return all(abs(a - b) <= absolute + relative * abs(b) for a, b in pairs)
+    try:
+        found = run()
+        pairs = [pair for rows in zip(found, expected, strict=True) for pair in zip(*rows, strict=True)]
+    except Exception as error:
+        return repr(error)
+    agrees = all(abs(a - b) <= absolute + relative * abs(b) for a, b in pairs)
+    return None if agrees else f"its logits were {found}, not {expected}"

@@ -1,19 +1,18 @@
-"""Chooses a device, and the precision and batch size that suit it."""
+"""Chooses a device, and the precision that suits it."""
+
+import sys
 
 import torch
 
 from rerankq.config.models import Precision
 from rerankq.errors import ModelError
+from rerankq.models.local.engines.allocator import keep_freed_memory
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-# A GPU needs large batches to be busy. But a live request may have to wait for a whole batch of bulk work,
-# so a large model gets smaller ones.
-MAX_GPU_BATCH_TOKENS = 16_384
-MAX_GPU_BATCH_S = 0.1
-# A CPU is near its best with small batches. Weights that outgrow its caches are read once a batch,
-# so a language model gets larger ones.
-SMALL_BATCH_TOKENS = 1024
+DTYPES |= {"int8": torch.float32, "fp8": torch.bfloat16}  # For all that is not quantized.
+# Python's own 5 ms is how long a GPU could stand idle, for each call to it, while the event loop is busy.
+GPU_SWITCH_INTERVAL_S = 0.0002
 
 
 def choose_device(name: str) -> torch.device:
@@ -31,6 +30,10 @@ def choose_device(name: str) -> torch.device:
 
 def choose_dtype(precision: Precision, device: torch.device, *, overflows_fp16: bool = False) -> torch.dtype:
     """By the hardware, not the checkpoint: bf16 is several times slower than fp32 on most CPUs."""
+    if precision == "int8" and device.type != "cpu":
+        raise ModelError("int8 is for a CPU; a recent GPU has fp8")
+    if precision == "fp8" and (device.type == "cpu" or torch.cuda.get_device_capability(device) < (8, 9)):
+        raise ModelError("fp8 needs a GPU of the Ada or Hopper generation, or later")
     if precision != "auto":
         return DTYPES[precision]
     if device.type == "cpu":
@@ -40,7 +43,10 @@ def choose_dtype(precision: Precision, device: torch.device, *, overflows_fp16: 
     return torch.float32 if overflows_fp16 else torch.float16
 
 
-def choose_batch_tokens(device: torch.device, kind: str, seconds_per_token: float) -> int:
-    if device.type == "cpu":
-        return SMALL_BATCH_TOKENS if kind == "classifier" else 2 * SMALL_BATCH_TOKENS
-    return max(min(MAX_GPU_BATCH_TOKENS, int(MAX_GPU_BATCH_S / seconds_per_token)), SMALL_BATCH_TOKENS)
+def prepare(device: torch.device) -> None:
+    """Changes settings of the whole process."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        sys.setswitchinterval(GPU_SWITCH_INTERVAL_S)
+    else:
+        keep_freed_memory()

@@ -1,9 +1,12 @@
 """A loaded model as its stages use it from the event loop: tokenizing threads, and a place in a scheduler."""
 
 import asyncio
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+import torch
 
 from rerankq.config import ModelConfig
 from rerankq.models.fingerprints import fingerprint
@@ -19,6 +22,7 @@ from rerankq.scheduling.slots import Slots
 # A request with more prompts than this is huge: it goes in a slower lane, a slice at a time.
 SLICE_PROMPTS = 256
 CHARACTERS_PER_TOKEN = 4
+CORES_PER_TOKENIZING_CALL = 4
 
 T = TypeVar("T")
 
@@ -37,8 +41,10 @@ class Host:
         # Each reply being written holds its prompt's keys and values on the device.
         self.writing = {traffic: Slots(config.max_concurrency) for traffic in Traffic}
         self._share_pairs = share_pairs
-        # A thread for each kind of traffic, so that live requests never queue behind a bulk job's text.
-        self._tokenizing = {traffic: ThreadPoolExecutor(1, "tokenize") for traffic in Traffic}
+        # Threads for each kind of traffic, so that live requests never queue behind a bulk job's text.
+        # The tokenizer spreads one call over all cores. With more calls, it works while Python does.
+        threads = math.ceil(torch.get_num_threads() / CORES_PER_TOKENIZING_CALL)
+        self._tokenizing = {traffic: ThreadPoolExecutor(threads, "tokenize") for traffic in Traffic}
 
     def close(self) -> None:
         for thread in self._tokenizing.values():

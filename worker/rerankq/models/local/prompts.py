@@ -3,12 +3,13 @@
 import functools
 from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rerankq.errors import ModelError
 from rerankq.models.local.plain_text import PlainText, Slot
 from rerankq.models.local.templates import Template, compile_template, pair_layout
+from rerankq.models.local.token_cache import TokenCache
 from rerankq.models.user_text import (
     MIN_PASSAGE_TOKENS,
     chunk_starts,
@@ -19,7 +20,7 @@ from rerankq.models.user_text import (
 )
 from rerankq.prompt_formats import REPLY_TOKENS_PER_LABEL, PromptFormat
 from rerankq.ranking.protocol import Question
-from rerankq.scheduling.jobs import Prompt, Reading
+from rerankq.scheduling.jobs import TOKEN_BYTES, Prompt, Reading
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Tokenizing:
     plain: PlainText
     kind: str
     context_tokens: int
+    cache: TokenCache = field(default_factory=lambda: TokenCache(0))
 
 
 class Frame(NamedTuple):
@@ -42,6 +44,8 @@ class Frame(NamedTuple):
     """The tokens left for all of them."""
     max_tokens: int
     """The most for any one of them."""
+    read_tokens: int
+    """How much of each is tokenized. It is the same for every query, so that the tokens can be cached."""
     query_truncated: bool
 
 
@@ -72,22 +76,21 @@ class Prompter:
         template = self.template(count, bool(texts["instruction"]))
         room = self._room(template, count)
         limit = query_limit(question.max_query_tokens, room, len(template.slots) - count)
-        around, truncated = [array("i")], False
+        around, truncated = [b""], False
         for piece in template.pieces:
             if not isinstance(piece, Slot):
-                around[-1].extend(piece)
+                around[-1] += as_bytes(piece)
             elif piece.name == "document":
-                around.append(array("i"))
+                around.append(b"")
             else:
                 [ids] = self._fill(piece, [texts[piece.name]], limit)
-                truncated |= (length := len(ids) - piece.own_tokens) > limit
+                truncated |= (length := _text_tokens(ids, piece)) > limit
                 truncated |= len(texts[piece.name]) > max_characters(limit)
-                around[-1].extend(_window(ids, piece, 0, limit))
+                around[-1] += _window(ids, piece, 0, limit)
                 room -= min(length, limit)
         slots = [slot for slot in template.slots if slot.name == "document"]
-        return Frame(
-            [ids.tobytes() for ids in around], slots, room, min(question.max_document_tokens, room), truncated
-        )
+        read_tokens = min(question.max_document_tokens, self.tokenizing.context_tokens)
+        return Frame(around, slots, room, min(read_tokens, room), read_tokens, truncated)
 
     def prompts(
         self, frame: Frame, passages: Sequence[str], reading: Reading, max_chunks: int = 1
@@ -103,12 +106,16 @@ class Prompter:
                 return Prompt(longer_head, tail[len(lead) :], reading)
             return Prompt(head, tail, reading)
 
+        read_tokens = frame.read_tokens * max_chunks
+        most_characters, most_bytes = max_characters(read_tokens), (size + slot.own_tokens) * TOKEN_BYTES
         prompts = []
-        for text, ids in zip(passages, self._fill(slot, passages, size * max_chunks), strict=True):
-            starts = chunk_starts(len(ids) - slot.own_tokens, size)
-            truncated = len(starts) > max_chunks or len(text) > max_characters(size * max_chunks)
-            tails = (as_bytes(_window(ids, slot, start, size)) + ending for start in starts[:max_chunks])
-            prompts.append(Prompts(list(map(prompt, tails)), truncated))
+        for text, ids in zip(passages, self._fill_passages(slot, passages, read_tokens), strict=True):
+            if len(ids) <= most_bytes:
+                prompts.append(Prompts([prompt(ids + ending)], len(text) > most_characters))
+                continue
+            starts = chunk_starts(_text_tokens(ids, slot), size)
+            chunks = [prompt(_window(ids, slot, start, size) + ending) for start in starts[:max_chunks]]
+            prompts.append(Prompts(chunks, len(starts) > max_chunks or len(text) > most_characters))
         return prompts
 
     def group_prompt(
@@ -117,13 +124,14 @@ class Prompter:
         """One prompt that holds all the passages, and which of them had to shrink."""
         slots = frame.slots
         filled = [
-            self._fill(slot, [text], frame.max_tokens)[0] for slot, text in zip(slots, passages, strict=True)
+            self._fill_passages(slot, [text], frame.read_tokens)[0]
+            for slot, text in zip(slots, passages, strict=True)
         ]
-        lengths = [len(ids) - slot.own_tokens for ids, slot in zip(filled, slots, strict=True)]
+        lengths = [_text_tokens(ids, slot) for ids, slot in zip(filled, slots, strict=True)]
         limit = min(frame.max_tokens, shared_limit(lengths, frame.room))
-        most = max_characters(frame.max_tokens)
+        most = max_characters(frame.read_tokens)
         parts = zip(filled, slots, frame.around[1:], strict=True)
-        tail = b"".join(as_bytes(_window(ids, slot, 0, limit)) + after for ids, slot, after in parts)
+        tail = b"".join(_window(ids, slot, 0, limit) + after for ids, slot, after in parts)
         return Prompt(frame.around[0], tail, reading), [
             length > limit or len(text) > most for length, text in zip(lengths, passages, strict=True)
         ]
@@ -145,9 +153,15 @@ class Prompter:
     def _room(self, template: Template, count: int) -> int:
         return self.tokenizing.context_tokens - template.own_tokens - count * self._reply_tokens_per_label
 
-    def _fill(self, slot: Slot, texts: Sequence[str], max_tokens: int) -> list[list[int]]:
-        usable = [neutralised(text[: max_characters(max_tokens)], self.form) for text in texts]
-        return self.tokenizing.plain.fill(slot, usable, max_tokens)
+    def _fill_passages(self, slot: Slot, texts: Sequence[str], max_tokens: int) -> list[bytes]:
+        # A string, since it keeps its hash.
+        way = repr((max_tokens, slot.anchored, slot.lead, slot.trail, self.form.delimiter, self.form.passage))
+        return self.tokenizing.cache.tokens(way, texts, lambda new: self._fill(slot, new, max_tokens))
+
+    def _fill(self, slot: Slot, texts: Sequence[str], max_tokens: int) -> list[bytes]:
+        most = max_characters(max_tokens)
+        usable = [neutralised(text[:most], self.form) for text in texts]
+        return list(map(as_bytes, self.tokenizing.plain.fill(slot, usable, max_tokens)))
 
 
 def as_bytes(ids: Iterable[int]) -> bytes:
@@ -158,9 +172,15 @@ def token_ids(prompt: Prompt) -> list[int]:
     return list(array("i", prompt.head + prompt.tail))
 
 
-def _window(ids: list[int], slot: Slot, start: int, size: int) -> list[int]:
+def _text_tokens(filled: bytes, slot: Slot) -> int:
+    return len(filled) // TOKEN_BYTES - slot.own_tokens
+
+
+def _window(filled: bytes, slot: Slot, start: int, size: int) -> bytes:
     """A filled slot with only `size` tokens of its text, from `start`."""
-    if len(ids) - slot.own_tokens <= size:
-        return ids
-    start += len(slot.lead_ids)
-    return [*ids[: len(slot.lead_ids)], *ids[start : start + size], *slot.trail_ids]
+    if _text_tokens(filled, slot) <= size:
+        return filled
+    lead = len(slot.lead_ids) * TOKEN_BYTES
+    return (
+        filled[:lead] + filled[lead + start * TOKEN_BYTES :][: size * TOKEN_BYTES] + as_bytes(slot.trail_ids)
+    )

@@ -48,26 +48,37 @@ class Caller:
         """None where the call failed, which is then noted on the sheet."""
         if has_given_up(sheet):
             return None
-        key = (ask, sheet.urgency.bulk) if self._share_calls else object()
-        if (call := self._in_flight.get(key)) is None:
-            call = self._in_flight[key] = asyncio.create_task(
-                self._server.ask(ask, sheet.urgency, is_complete)
-            )
-            sheet.calls += 1
-        self._waiting[call] += 1
         try:
-            reply = await asyncio.shield(call)
+            reply = await self._share(
+                sheet, ask, is_complete, (ask, sheet.urgency.bulk) if self._share_calls else object()
+            )
         except ServerError as error:
             if sheet.failure != "model_error":
                 log.warning("a call to a model's server failed", model=self._config.model, error=str(error))
             sheet.failure = "model_error"
             sheet.failed_in_a_row += MAX_FAILURES_IN_A_ROW if error.is_hang else not error.blames_the_prompt
             return None
-        finally:
-            self._leave(key, call)
         sheet.failed_in_a_row = 0
         sheet.replies += 1
         return reply
+
+    async def _share(
+        self, sheet: Scoresheet, ask: Ask, is_complete: Callable[[str], bool] | None, key: object
+    ) -> Reply:
+        if is_own := key not in self._in_flight:
+            self._in_flight[key] = asyncio.create_task(self._server.ask(ask, sheet.urgency, is_complete))
+            sheet.calls += 1
+        call = self._in_flight[key]
+        self._waiting[call] += 1
+        try:
+            return await asyncio.shield(call)
+        except ServerError as error:
+            if is_own or not error.lacked_time:
+                raise
+        finally:
+            self._leave(key, call)
+        # It was another request's deadline that ruled out a retry.
+        return await self._share(sheet, ask, is_complete, object())
 
     def _leave(self, key: object, call: asyncio.Task[Reply]) -> None:
         self._waiting[call] -= 1

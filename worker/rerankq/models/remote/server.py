@@ -49,7 +49,9 @@ class HungError(TimeoutError):
 class ServerError(Exception):
     """A call failed for good. The message never quotes the server, which could echo a key or a prompt."""
 
-    def __init__(self, cause: Exception) -> None:
+    def __init__(self, cause: Exception, *, lacked_time: bool = False) -> None:
+        self.lacked_time = lacked_time
+        """Whether only a deadline kept it from being tried again."""
         self.is_hang = isinstance(cause, HungError)
         self.status = getattr(cause, "status_code", None)
         hint = HINTS.get(self.status or 0, "check base_url and that the server is up")
@@ -97,7 +99,7 @@ class Server:
             except Exception as error:
                 wait_s = _wait_before_retry(error, retries) if retries < self._config.max_retries else None
                 if wait_s is None or (urgency.deadline and time.monotonic() + wait_s >= urgency.deadline):
-                    raise ServerError(error) from None
+                    raise ServerError(error, lacked_time=wait_s is not None) from None
             await asyncio.sleep(wait_s)
             retries += 1
 

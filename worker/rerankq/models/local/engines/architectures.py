@@ -1,38 +1,61 @@
 """The architectures that run packed: where each keeps its head, and what its last layer may skip."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.functional import pad, scaled_dot_product_attention
 
+from rerankq.models.local.engines.plans import Plan
 from rerankq.models.local.modular import ModularClassifier
-from rerankq.models.local.packing import Plan
 
 
 @dataclass(frozen=True)
 class Readout:
     """How a score is read from the body of a model that was prepared for packing."""
 
-    pool: Callable[[torch.Tensor, Plan], torch.Tensor]
-    """From the body's output to one row for each prompt."""
+    layers: nn.ModuleList
+    pool: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+    """From the body's output, and the rows that are read, to one row for each prompt."""
     head: nn.Module
     """From [prompts, 1, hidden] to the labels' logits, or the vocabulary's."""
     first_position: int = 0
 
 
 class _LastEncoderLayer(nn.Module):
-    """After attention, computes only the rows that are read."""
+    """Computes only the rows that are read."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
         self.layer = layer
 
     def forward(self, hidden: torch.Tensor, *_: object, plan: Plan, **__: object) -> Any:
-        attended, _weights = self.layer.attention.self(hidden, plan=plan)
-        rows = self.layer.attention.output(attended[:, plan.read_rows], hidden[:, plan.read_rows])
-        return self.layer.feed_forward_chunk(rows)
+        rows = hidden[:, plan.read_rows]
+        if plan.segments is None:
+            attended = self.layer.attention.self(hidden, plan=plan)[0][:, plan.read_rows]
+        else:
+            attended = self._attend(rows[0], hidden.split([each.length for each in plan.segments], dim=1))
+        return self.layer.feed_forward_chunk(self.layer.attention.output(attended, rows))
+
+    def _attend(self, rows: torch.Tensor, prompts: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Applies the keys' and values' weights to each prompt's one query, not to its many tokens."""
+        stock = self.layer.attention.self
+        heads = stock.num_attention_heads
+        to_key, to_value = (linear.weight.unflatten(0, (heads, -1)) for linear in (stock.key, stock.value))
+        # The keys' bias adds the same to all of a query's scores, which softmax ignores.
+        queries = torch.einsum("phd,hdm->phm", stock.query(rows).unflatten(-1, (heads, -1)), to_key)
+        mixed = [
+            scaled_dot_product_attention(query[None, None], prompt[None], prompt[None], scale=stock.scaling)[
+                0
+            ]
+            for query, prompt in zip(queries.contiguous(), prompts, strict=True)
+        ]
+        values: torch.Tensor = (
+            torch.einsum("phm,hdm->phd", torch.cat(mixed), to_value).flatten(1) + stock.value.bias
+        )
+        return values[None]
 
 
 class _LastDecoderLayer(nn.Module):
@@ -49,52 +72,47 @@ class _LastDecoderLayer(nn.Module):
         return rows + self.layer.mlp(self.layer.post_attention_layernorm(rows))
 
 
-def _already_pooled(hidden: torch.Tensor, plan: Plan) -> torch.Tensor:
-    return hidden[0]
+def _already_pooled(hidden: torch.Tensor, read_rows: torch.Tensor) -> torch.Tensor:
+    return hidden[: len(read_rows)]
 
 
-def _first_token(hidden: torch.Tensor, plan: Plan) -> torch.Tensor:
-    return hidden[0, plan.read_rows]
+def _first_token(hidden: torch.Tensor, read_rows: torch.Tensor) -> torch.Tensor:
+    return hidden[read_rows]
 
 
-def _mean(hidden: torch.Tensor, plan: Plan) -> torch.Tensor:
-    return torch.segment_reduce(hidden[0].float(), "mean", offsets=plan.query_bounds_on_device)
+def _mean(hidden: torch.Tensor, read_rows: torch.Tensor) -> torch.Tensor:
+    bounds = pad(read_rows, (0, 1), value=len(hidden))
+    return torch.segment_reduce(hidden.float(), "mean", offsets=bounds, unsafe=True)
 
 
-def _prune_encoder(model: Any) -> None:
+def _encoder(model: Any, head: nn.Module) -> Readout:
     layers = model.base_model.encoder.layer
     layers[-1] = _LastEncoderLayer(layers[-1])
+    return Readout(layers, _already_pooled, head, first_position(model.config))
 
 
 def _bert(model: Any) -> Readout:
-    _prune_encoder(model)
     pooler, model.bert.pooler = model.bert.pooler, None
-    return Readout(_already_pooled, nn.Sequential(pooler, model.classifier))
-
-
-def _electra(model: Any) -> Readout:
-    _prune_encoder(model)
-    return Readout(_already_pooled, model.classifier)
+    return _encoder(model, nn.Sequential(pooler, model.classifier))
 
 
 def _roberta(model: Any) -> Readout:
-    _prune_encoder(model)
-    return Readout(_already_pooled, model.classifier, first_position(model.config))
+    return _encoder(model, model.classifier)
 
 
 def _modernbert(model: Any) -> Readout:
     pool = _mean if model.config.classifier_pooling == "mean" else _first_token
-    return Readout(pool, nn.Sequential(model.head, model.classifier))
+    return Readout(model.base_model.layers, pool, nn.Sequential(model.head, model.classifier))
 
 
 def _modular(model: Any) -> Readout:
-    return Readout(_mean if model.pooling == "mean" else _first_token, model.head)
+    return Readout(model.base_model.layers, _mean if model.pooling == "mean" else _first_token, model.head)
 
 
 def _llama(model: Any) -> Readout:
     layers = model.base_model.layers
     layers[-1] = _LastDecoderLayer(layers[-1])
-    return Readout(_already_pooled, model.get_output_embeddings())
+    return Readout(layers, _already_pooled, model.get_output_embeddings())
 
 
 def first_position(config: Any) -> int:
@@ -114,7 +132,7 @@ def token_types(config: Any, in_tail: torch.Tensor, tail_type: int) -> dict[str,
 # Each prepares a model in place, after which its stock forward pass no longer works.
 PACKABLE: dict[str, Callable[[Any], Readout]] = {
     "BertForSequenceClassification": _bert,
-    "ElectraForSequenceClassification": _electra,
+    "ElectraForSequenceClassification": _roberta,
     "RobertaForSequenceClassification": _roberta,
     "XLMRobertaForSequenceClassification": _roberta,
     "ModernBertForSequenceClassification": _modernbert,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from rerankq.models.local.architectures import token_types
+from rerankq.models.local.engines.architectures import token_types
 from rerankq.models.local.prompts import token_ids
 from rerankq.scheduling.jobs import Memory, Prompt, Reading
 

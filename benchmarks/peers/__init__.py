@@ -1,0 +1,1 @@
+"""The usual ways to rerank without rerankq. They import nothing of it."""

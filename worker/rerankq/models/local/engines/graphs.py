@@ -1,0 +1,90 @@
+"""Compiles a packed model's layers, and records its forward pass as CUDA graphs on buckets of tokens.
+
+All of that happens at start-up. A batch then costs the host one copy and one launch.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from rerankq.models.local.engines.packing import Layout
+from rerankq.models.local.engines.plans import Packed, Plan, Shape
+from rerankq.models.local.engines.transfers import upload
+
+MIN_BUCKET_STEP = 128
+# So that the smallest bucket that holds a large batch is at most an eighth too large.
+BUCKETS_PER_DOUBLING = 8
+# A batch of many very short prompts goes in a larger bucket, which has more blocks.
+TOKENS_PER_BLOCK = 32
+
+Replay = Callable[[], torch.Tensor]
+
+
+class Bucket(NamedTuple):
+    shape: Shape
+    inputs: torch.Tensor
+    replay: Replay
+
+
+class Graphs:
+    """The graphs share their memory, so one's output must be used before another is run."""
+
+    def __init__(
+        self, forward: Callable[[Packed], torch.Tensor], device: torch.device, max_tokens: int
+    ) -> None:
+        self._buckets: list[Bucket] = []
+        recorder = Recorder()
+        # The largest first, so that the others fit in its memory.
+        for tokens in reversed(bucket_sizes(max_tokens)):
+            shape = Shape(tokens, tokens // TOKENS_PER_BLOCK, tokens // TOKENS_PER_BLOCK)
+            inputs = torch.zeros(shape.size, dtype=torch.int64, device=device)
+            batch = shape.view(inputs)
+            batch.plan.is_recorded = True
+            self._buckets.insert(0, Bucket(shape, inputs, recorder.record(partial(forward, batch))))
+
+    def run(self, layout: Layout) -> tuple[torch.Tensor, Plan] | None:
+        """The model's output, with the bucket's padding. None for a batch that no graph can run."""
+        needed = Shape.of(layout)
+        bucket = next((bucket for bucket in self._buckets if bucket.shape.holds(needed)), None)
+        if bucket is None or layout.memories:
+            return None
+        bucket.inputs.copy_(upload(bucket.shape.flatten(layout), bucket.inputs.device))
+        return bucket.replay(), bucket.shape.view(bucket.inputs).plan
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def record(self, forward: Replay) -> Replay:
+        forward()  # Compiling, and each library's first allocation, cannot be recorded.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            output = forward()
+
+        def replay() -> torch.Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+
+def bucket_sizes(max_tokens: int) -> list[int]:
+    sizes = [MIN_BUCKET_STEP]
+    while sizes[-1] < max_tokens:
+        doubling = 1 << (sizes[-1].bit_length() - 1)
+        sizes.append(sizes[-1] + max(doubling // BUCKETS_PER_DOUBLING, MIN_BUCKET_STEP))
+    return sizes
+
+
+def compile_for_recording(layers: Iterable[nn.Module]) -> None:
+    """Layers that are alike share their code. Other passes stay eager, so that no request waits for it."""
+    for layer in layers:
+        layer.forward = partial(_either, layer.forward, torch.compile(layer.forward))
+
+
+def _either(eager: Any, compiled: Any, *arguments: Any, plan: Plan, **options: Any) -> Any:
+    return (compiled if plan.is_recorded else eager)(*arguments, plan=plan, **options)
