@@ -1,5 +1,6 @@
 """Turns untrusted bytes into a request, or into the error result that answers them."""
 
+import gc
 from codecs import BOM_UTF8
 from typing import Any
 
@@ -76,12 +77,12 @@ def decode(raw: bytes, default_id: Id, limits: Limits) -> Request | Result:
 
 
 def _is_deeper(container: dict[str, Any] | list[Any], depth: int) -> bool:
-    level = [container]
+    level: list[Any] = [container]
     while level and depth:
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, (dict, list))]
+        # Every child of a level's lists and dicts, with no Python code run for each.
+        level = gc.get_referents(*level)
         depth -= 1
-    return bool(level)
+    return any(isinstance(node, dict | list) for node in level)
 
 
 def _explain(problem: ErrorDetails) -> str:
