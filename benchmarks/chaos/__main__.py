@@ -10,10 +10,10 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from benchmarks import harness
 from benchmarks.chaos.deployment import Deployment
 from benchmarks.chaos.faults import CLEAN, ROUGH
 from benchmarks.chaos.run import SHORT_SESSION, run
+from benchmarks.targets import Targets
 from rerankq.kafka.local.broker import LocalBroker
 from rerankq.logs import log_to_stderr
 
@@ -21,7 +21,7 @@ CLEAN_SHARE = 0.28
 
 
 async def main(args: argparse.Namespace) -> None:
-    chance, targets = random.Random(args.seed), harness.Targets()
+    chance, targets = random.Random(args.seed), Targets()
     phases = [("clean", CLEAN, CLEAN_SHARE, {}), ("rough", ROUGH | CLEAN, 1 - CLEAN_SHARE, SHORT_SESSION)]
     with tempfile.TemporaryDirectory() as folder:
         async with LocalBroker(Path(folder)) as broker:
