@@ -1,5 +1,6 @@
 """Files that one release writes and every later one must open."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, Self
 
@@ -34,4 +35,13 @@ class Stored(BaseModel):
             raise RerankqError(f"cannot read the {cls.__name__.lower()} {path}: {error}") from None
 
     def write(self, path: Path) -> None:
-        path.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        write_lines(path, [self.model_dump_json(indent=2)])
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(f"{line}\n" for line in lines)
+    except OSError as error:
+        raise RerankqError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,1 @@
+"""Measures, calibrates and distils the serving pipeline, on files."""

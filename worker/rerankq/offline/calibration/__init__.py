@@ -1,0 +1,1 @@
+"""`rerankq calibrate`: makes scores mean what they say, and finds the floor."""

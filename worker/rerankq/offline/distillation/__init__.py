@@ -1,0 +1,1 @@
+"""`rerankq distill`: trains a small cross-encoder on the labels of a pipeline."""

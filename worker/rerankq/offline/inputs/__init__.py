@@ -1,0 +1,1 @@
+"""Reads requests, runs and relevance judgments."""

@@ -1,0 +1,50 @@
+"""Samples the requests topic, with no group: it takes no partition from a worker, and commits nothing."""
+
+import asyncio
+
+from aiokafka import TopicPartition
+from aiokafka.errors import KafkaError
+
+from rerankq.config import Config
+from rerankq.decoding import decode
+from rerankq.errors import BrokerError
+from rerankq.kafka import cluster
+from rerankq.messages import Request
+from rerankq.models.user_text import shared_limit
+
+FETCH_WAIT_MS = 500
+SILENCE_TIMEOUT_S = 60
+
+
+async def sample_requests(config: Config, count: int) -> list[Request]:
+    """Up to `count` of the latest, spread evenly over the partitions. Unusable records are passed over."""
+    topic = config.kafka.requests_topic
+    try:
+        async with cluster.admin(config) as admin:
+            # Asked first, since describing a topic may create it.
+            if topic not in await admin.list_topics():
+                raise BrokerError(f"there is no topic {topic} to sample")
+            [description] = await admin.describe_topics([topic])
+        partitions = [TopicPartition(topic, each["partition"]) for each in description["partitions"]]
+        return await _latest(config, partitions, count)
+    except (KafkaError, TimeoutError) as error:
+        raise BrokerError(f"cannot sample {topic}: {type(error).__name__}") from error
+
+
+async def _latest(config: Config, partitions: list[TopicPartition], count: int) -> list[Request]:
+    requests = []
+    async with cluster.consumer(config) as consumer:
+        consumer.assign(partitions)
+        starts, ends = await consumer.beginning_offsets(partitions), await consumer.end_offsets(partitions)
+        share = shared_limit([ends[each] - starts[each] for each in partitions], count) + 1
+        for partition in partitions:
+            consumer.seek(partition, max(starts[partition], ends[partition] - share))
+        async with asyncio.timeout(SILENCE_TIMEOUT_S) as silence:
+            while unread := [each for each in partitions if await consumer.position(each) < ends[each]]:
+                for partition, records in (await consumer.getmany(*unread, timeout_ms=FETCH_WAIT_MS)).items():
+                    silence.reschedule(asyncio.get_running_loop().time() + SILENCE_TIMEOUT_S)
+                    for record in (each for each in records if each.offset < ends[partition]):
+                        place = f"{record.topic}:{record.partition}:{record.offset}"
+                        if isinstance(request := decode(record.value or b"", place, config.limits), Request):
+                            requests.append((record.timestamp, record.offset, place, request))
+    return [request for *_, request in sorted(requests)[-count:]]
