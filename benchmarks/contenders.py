@@ -88,7 +88,7 @@ class Peer:
 
 @contextlib.asynccontextmanager
 async def ours(servers: str, model: str, precision: str) -> AsyncIterator[Ours]:
-    settings = {"model": model, "device": "cpu", "precision": precision, "token_cache_bytes": 0}
+    settings = {"model": model, "device": "cpu", "precision": precision, "cached_words": 0}
     async with (
         harness.worker_process(servers, models={"default": settings}) as (config, pid),
         RerankClient(config=config, timeout=None) as client,

@@ -55,7 +55,7 @@ class Bench:
         ]
 
     def reranker(self, precision: str, **depths: int) -> Reranker:
-        common = {"device": self.device, "precision": precision, "self_check": False, "token_cache_bytes": 0}
+        common = {"device": self.device, "precision": precision, "self_check": False, "cached_words": 0}
         models = {name: {"model": self.checkpoints[name], "scripts": ["any"], **common} for name in depths}
         if LLM in models:
             models[LLM]["profile"] = "qwen3-reranker"

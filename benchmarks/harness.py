@@ -117,7 +117,7 @@ async def worker_process(
     servers: str, program: Sequence[str] = SERVE, **settings: Any
 ) -> AsyncIterator[tuple[Config, int]]:
     """A worker's settings and process id. Its caches are off unless `settings` say otherwise."""
-    uncached = {"cache": {"enabled": False}, "models": {"default": {"token_cache_bytes": 0}}}
+    uncached = {"cache": {"enabled": False}, "models": {"default": {"cached_words": 0}}}
     settings = {"kafka": own_topics(servers)} | uncached | settings
     with tempfile.NamedTemporaryFile("w+") as log:
         process = await asyncio.create_subprocess_exec(

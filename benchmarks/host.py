@@ -28,9 +28,12 @@ NOOP_WORKER = ("-m", "benchmarks.noop_worker", "serve")
 
 
 @contextlib.asynccontextmanager
-async def noop_worker(servers: str, **settings: object) -> AsyncIterator[tuple[Config, int]]:
+async def noop_worker(
+    servers: str, tokenizing: bool, **settings: object
+) -> AsyncIterator[tuple[Config, int]]:
+    program = NOOP_WORKER if tokenizing else (*NOOP_WORKER, "--no-tokenizing")
     model = {"device": "cpu", "self_check": False, "batch_tokens": 16_384, **settings}
-    async with harness.worker_process(servers, NOOP_WORKER, models={"default": model}) as started:
+    async with harness.worker_process(servers, program, models={"default": model}) as started:
         yield started
 
 
@@ -81,24 +84,25 @@ async def main() -> None:
     collection = harness.arguments(__doc__).parse_args().collection
     requests, targets = collection.head(len(collection.requests), DOCUMENTS), Targets()
     async with harness.kafka() as servers:
-        async with noop_worker(servers) as worker:
-            await backlog_rate(*worker, requests, 3000)
-            rates = [await backlog_rate(*worker, requests, 5000) for _ in range(ROUNDS)]
-        targets.at_least("requests/s with the passages' tokens cached", statistics.median(rates), 1000)
+        async with noop_worker(servers, tokenizing=False) as worker:
+            await backlog_rate(*worker, requests, 5000)  # Warms the broker up.
+            rates = [await backlog_rate(*worker, requests, 4000) for _ in range(ROUNDS)]
+        targets.at_least("requests/s with no tokenizing", statistics.median(rates), 1000)
 
-        async with (
-            noop_worker(servers, token_cache_bytes=0) as worker,
-            RerankClient(config=worker[0]) as client,
-        ):
-            rounds = [
-                (await backlog_rate(*worker, requests, 1500), bare_tokenizer_rate(requests))
-                for _ in range(ROUNDS)
-            ]
-            seconds = [(await harness.timed(client.submit(request)))[1] for request in requests * 5]
-    ours, bare = map(statistics.median, zip(*rounds, strict=True))
-    print(f"requests/s with tokenizing: {ours:.0f}; the bare tokenizer: {bare:.0f}")
-    targets.at_least("share of the bare tokenizer's rate", ours / bare, 0.7)
-    targets.at_most("ms that an idle worker adds, tokenizing included", 1000 * statistics.median(seconds), 10)
+        for name, settings in (("all words known", {}), ("no word cache", {"cached_words": 0})):
+            async with (
+                noop_worker(servers, tokenizing=True, **settings) as worker,
+                RerankClient(config=worker[0]) as client,
+            ):
+                rounds = [
+                    (await backlog_rate(*worker, requests, 1500), bare_tokenizer_rate(requests))
+                    for _ in range(ROUNDS)
+                ]
+                seconds = [(await harness.timed(client.submit(request)))[1] for request in requests * 5]
+            ours, bare = map(statistics.median, zip(*rounds, strict=True))
+            print(f"{name}: {ours:.0f} requests/s; the bare tokenizer {bare:.0f}")
+            targets.at_least("share of the bare tokenizer's rate", ours / bare, 0.7)
+            targets.at_most("ms that an idle worker adds", 1000 * statistics.median(seconds), 10)
     targets.at_most("seconds for --help", seconds_to_run("-m", "rerankq", "--help"), 0.5)
     targets.at_most(
         "seconds to import the client", seconds_to_run("-c", "from rerankq import RerankClient"), 0.5

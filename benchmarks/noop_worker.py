@@ -1,10 +1,20 @@
-"""`rerankq serve` with a forward pass that takes no time, which leaves all that the host does for a GPU."""
+"""`rerankq serve` with a forward pass that takes no time, which leaves all that the host does for a GPU.
+
+With --no-tokenizing, each text is tokenized only the first time that it is seen.
+"""
+
+import sys
+from collections.abc import Sequence
 
 from rerankq.cli.app import main
 from rerankq.models.local import tuning
+from rerankq.models.local.devices import GPU_SWITCH_INTERVAL_S
 from rerankq.models.local.engines.packed import PackedEngine
 from rerankq.models.local.engines.packing import Layout
 from rerankq.models.local.engines.plans import Shape
+from rerankq.models.local.plain_text import PlainText, Slot
+
+FILL, TOKENS = PlainText.fill, {}
 
 
 def no_forward_pass(_engine: PackedEngine, layout: Layout) -> list[list[float]]:
@@ -13,7 +23,17 @@ def no_forward_pass(_engine: PackedEngine, layout: Layout) -> list[list[float]]:
     return (layout.segments[:, 1:2] % 17 - 8.0).tolist()
 
 
+def without_tokenizing(plain: PlainText, slot: Slot, texts: Sequence[str], max_tokens: int) -> list[bytes]:
+    if new := [text for text in texts if text not in TOKENS]:
+        TOKENS.update(zip(new, FILL(plain, slot, new, max_tokens), strict=True))
+    return [TOKENS[text] for text in texts]
+
+
 if __name__ == "__main__":
     PackedEngine._labels = no_forward_pass
     tuning.Halves = lambda engine: engine
+    if "--no-tokenizing" in sys.argv:
+        sys.argv.remove("--no-tokenizing")
+        PlainText.fill = without_tokenizing
+    sys.setswitchinterval(GPU_SWITCH_INTERVAL_S)
     main()

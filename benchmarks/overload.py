@@ -1,11 +1,9 @@
 """Quality and latency as open-loop arrivals pass the worker's capacity, beside a first-come worker."""
 
 import asyncio
-import itertools
 import math
 import random
 import statistics
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from matplotlib.figure import Figure
 from benchmarks import harness
 from benchmarks.targets import Targets, ms, percentile
 from rerankq import RerankClient
+from rerankq.load.open_loop import drive
 
 WORKERS = {"rerankq": harness.SERVE, "first come, first served": ("-m", "benchmarks.first_come_worker")}
 NDCG_TARGETS = {2: 0.685, 4: 0.64}
@@ -43,14 +42,9 @@ async def measure_load(
     # Uncounted traffic before and after, so that no counted request meets an emptier worker.
     padding = math.ceil(2 * deadline_s * rate)
     requests = chance.choices(queries, k=padding) + counted + chance.choices(queries, k=padding)
-    # Poisson arrivals, scaled so that their mean rate is exact.
-    offsets = list(itertools.accumulate(chance.expovariate(1) for _ in requests))
-    started, calls = time.perf_counter(), []
-    for request, offset in zip(requests, offsets, strict=True):
-        await asyncio.sleep(started + offset / offsets[-1] * len(requests) / rate - time.perf_counter())
-        call = client.submit(harness.changed(request, deadline_ms=deadline_s * 1000))
-        calls.append(asyncio.create_task(harness.timed(call)))
-    results, seconds = zip(*(await asyncio.gather(*calls))[padding:-padding], strict=True)
+    hurried = [harness.changed(request, deadline_ms=deadline_s * 1000) for request in requests]
+    calls = (await drive(client.submit, hurried, rate))[padding:-padding]
+    results, seconds = [call.outcome for call in calls], [call.ended_s for call in calls]
     in_time = statistics.mean(result.reason != "timeout" for result in results)
     return Point(load, collection.ndcg(results), in_time, percentile(seconds, 99))
 

@@ -63,7 +63,7 @@ def prompter_of(name, profile, context=512, form="pointwise"):
 
 def ids_of(prompter, query, passage, **options):
     return token_ids(
-        prompter.prompts(prompter.frame(question(query, **options)), [passage], Reading())[0].chunks[0]
+        prompter.prompts(prompter.frame(question(query, **options)), [passage], Reading())[0][0][0]
     )
 
 

@@ -173,6 +173,14 @@ class TestFaults:
         assert (result.status, scores(result)) == ("ok", {0: 0.7})
         assert server.times[1] - server.times[0] >= 0.3
 
+    async def test_a_shared_call_is_retried_for_the_request_that_has_the_time(self, server):
+        replies = iter([web.Response(status=429, headers={"Retry-After": "25"}), "0.7"])
+        server.script, server.delay_s = lambda _: next(replies), 0.3
+        async with reranker_with(server.settings()) as reranker:
+            hurried = asyncio.create_task(reranker.rerank("q", ["a"], deadline_ms=20_000))
+            await eventually(lambda: server.bodies)
+            assert ((await reranker.rerank("q", ["a"])).status, (await hurried).status) == ("ok", "fallback")
+
     async def test_no_retry_waits_past_the_deadline(self, server):
         server.script = lambda _: web.Response(status=429, headers={"Retry-After": "25"})
         result = await rerank(server, ["a"], request={"deadline_ms": 20_000})

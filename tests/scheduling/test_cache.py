@@ -13,6 +13,7 @@ from rerankq.scheduling.cache import CachedScorer, ScoreCache
 from rerankq.scheduling.redis_store import RedisStore
 from tests.support.fakes import TableScorer
 from tests.support.helpers import eventually, question, reranker_with
+from tests.support.programs import needs
 from tests.support.texts import PASSAGES, QUERY
 from tests.support.tiny_models import save_tiny_model
 
@@ -112,7 +113,7 @@ async def store(redis):
     await store.close()
 
 
-@pytest.mark.redis
+@needs("redis-server")
 class TestRedis:
     async def test_workers_share_expiring_scores_with_one_round_trip(self, redis, store):
         await scored(ScoreCache(100, 60, store), "abc")

@@ -16,7 +16,7 @@ PAIRS = [(query, passage) for passage in PASSAGES for query in (QUERY, "Trains")
 def prompts_for(scorer, pairs):
     prompter = scorer.prompter
     return [
-        prompter.prompts(prompter.frame(question(query)), [passage], scorer.reading)[0].chunks[0]
+        prompter.prompts(prompter.frame(question(query)), [passage], scorer.reading)[0][0][0]
         for query, passage in pairs
     ]
 

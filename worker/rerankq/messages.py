@@ -66,8 +66,14 @@ def document_id(document: Document) -> Id | None:
 
 def document_text(document: Document) -> str:
     """What a model reads. Empty where there is nothing to read."""
-    parts = (document.get("title"), document["text"]) if isinstance(document, dict) else (document,)
-    return " ".join(part for part in parts if part and not part.isspace())
+    title, text = (
+        (document.get("title"), document["text"]) if isinstance(document, dict) else (None, document)
+    )
+    if not text or text.isspace():
+        text = ""
+    if not title or title.isspace():
+        return text
+    return f"{title} {text}" if text else title
 
 
 class Request(BaseModel):
@@ -173,21 +179,20 @@ class Ranked(_Reply):
     document: Any = None
     """The document as sent. Present only with `return_documents`."""
 
-    @classmethod
-    def of(
-        cls, request: Request, index: int, scores: dict[str, float], scored_by: str | None, truncated: bool
-    ) -> Self:
-        document = request.documents[index]
-        ranked = cls(
-            index=index,
-            id=document_id(document),
-            relevance_score=scores.get(scored_by) if scored_by else None,
-            scores=scores,
-            truncated=truncated,
-        )
-        if request.return_documents:
-            ranked.document = document
-        return ranked
+
+def ranked(
+    request: Request, index: int, relevance_score: float | None, scores: dict[str, float], truncated: bool
+) -> dict[str, Any]:
+    """A `Ranked` as plain data, since a result validates a whole list of them quicker than one at a time."""
+    document = request.documents[index]
+    fields = {
+        "index": index,
+        "id": document_id(document),
+        "relevance_score": relevance_score,
+        "scores": scores,
+        "truncated": truncated,
+    }
+    return fields | {"document": document} if request.return_documents else fields
 
 
 class Latency(_Reply):
@@ -231,6 +236,15 @@ class Failure(_Reply):
     message: str
 
 
+_NOTHING = dict.fromkeys(("id", "reason", "pipeline", "scored_by", "no_evidence", "error", "metadata")) | {
+    "results": (),
+    "stages": (),
+    "warnings": (),
+    "repair_rate": 0.0,
+    "latency_ms": {"queue": 0, "rerank": 0, "total": 0},
+}
+
+
 class Result(_Reply):
     """The answer to one request."""
 
@@ -256,9 +270,7 @@ class Result(_Reply):
     @classmethod
     def of(cls, status: Status, **fields: Any) -> Self:
         """A result in which every field that is not given says that nothing happened."""
-        nulls = dict.fromkeys(("id", "reason", "pipeline", "scored_by", "no_evidence", "error", "metadata"))
-        empties = {"results": [], "stages": [], "warnings": [], "repair_rate": 0.0}
-        return cls(status=status, **nulls | empties | {"latency_ms": Latency.of(0, 0)} | fields)
+        return cls.model_validate({"status": status, **_NOTHING, **fields})
 
     @classmethod
     def answering(cls, request: Request, status: Status, **fields: Any) -> Self:
@@ -277,7 +289,7 @@ class Result(_Reply):
             request,
             "fallback",
             reason=reason,
-            results=[Ranked.of(request, index, {}, None, False) for index in order[: request.top_n or None]],
+            results=[ranked(request, index, None, {}, False) for index in order[: request.top_n or None]],
             no_evidence=None if documents else True,
             latency_ms=Latency.of(waited_s, 0),
         )

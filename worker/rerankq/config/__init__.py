@@ -19,7 +19,9 @@ __all__ = ["CacheConfig", "Config", "KafkaConfig", "ModelConfig", "PipelineConfi
 class Config(BaseSettings):
     """All settings. Arguments are read like the file's contents, so RERANKQ_* variables override them."""
 
-    model_config = SettingsConfigDict(env_prefix="RERANKQ_", env_nested_delimiter="__", extra="forbid")
+    model_config = SettingsConfigDict(
+        env_prefix="RERANKQ_", env_nested_delimiter="__", extra="forbid", hide_input_in_errors=True
+    )
 
     kafka: KafkaConfig = KafkaConfig()
     worker: WorkerConfig = WorkerConfig()

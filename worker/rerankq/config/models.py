@@ -8,7 +8,7 @@ from rerankq.config.section import Section
 
 DEFAULT_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
-LOCAL_ONLY = {"device", "precision", "batch_tokens", "compile", "token_cache_bytes"}
+LOCAL_ONLY = {"device", "precision", "batch_tokens", "compile", "cached_words"}
 REMOTE_ONLY = {"api_key", "tokenizer", "max_qps", "max_retries", "params"}
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8", "fp8"]
@@ -36,7 +36,7 @@ class ModelConfig(Section):
     precision: Precision = "auto"
     batch_tokens: PositiveInt | None = None
     compile: bool = True
-    token_cache_bytes: NonNegativeInt = 64 * 2**20
+    cached_words: NonNegativeInt = 300_000
 
     base_url: Annotated[str, Field(pattern="^https?://")] | None = None
     api_key: SecretStr | None = None

@@ -66,6 +66,10 @@ class Literacy:
         if self.scripts is None:
             return True
         sample = passages[:: len(passages) // SAMPLED_PASSAGES + 1]
+        # The usual case, and a quick one: with half of the passages in ASCII, the others cannot matter.
+        is_plain = query.isascii() and 2 * sum([each.text.isascii() for each in sample]) >= len(sample)
+        if is_plain and "LATIN" in self.scripts:
+            return True
         shares = [self._unreadable_share(passage.text, self.scripts) for passage in sample]
         of_passages = sum(shares) / max(len(shares), 1)
         return of_passages <= 0.5 and self._unreadable_share(query, self.scripts) + of_passages < 1

@@ -2,9 +2,10 @@
 
 import time
 from dataclasses import dataclass, replace
+from typing import Any
 
 from rerankq.config import PipelineConfig
-from rerankq.messages import Latency, Ranked, Request, Result
+from rerankq.messages import Latency, Request, Result, ranked
 from rerankq.ranking.floor import Floor
 from rerankq.ranking.pool import Candidate, candidates_of
 from rerankq.ranking.protocol import Urgency
@@ -60,13 +61,16 @@ class Cascade:
     def _stage_named(self, name: str | None) -> Stage | None:
         return next((stage for stage in self.stages if stage.config.name == name), None)
 
-    def _results(self, request: Request, kept: list[Candidate], scored_by: str | None) -> list[Ranked]:
-        results = [Ranked.of(request, each.index, each.scores, scored_by, each.truncated) for each in kept]
+    def _results(
+        self, request: Request, kept: list[Candidate], scored_by: str | None
+    ) -> list[dict[str, Any]]:
+        scores = [each.scores.get(scored_by or "") for each in kept]
         if (stage := self._stage_named(scored_by)) and stage.calibration:
-            for ranked in results:
-                if ranked.relevance_score is not None:
-                    ranked.relevance_score = stage.calibrated(ranked.relevance_score)
-        return results
+            scores = [None if score is None else stage.calibrated(score) for score in scores]
+        return [
+            ranked(request, each.index, score, each.scores, each.truncated)
+            for each, score in zip(kept, scores, strict=True)
+        ]
 
     def _floor(self, request: Request, judge: Stage | None) -> Floor:
         """The request's own, else the pipeline's, else the one that was fitted with the calibration."""

@@ -30,7 +30,7 @@ def candidates_of(documents: list[Document]) -> tuple[list[Candidate], list[Cand
 def reorder(order: list[Candidate], values: Mapping[int, float]) -> list[Candidate]:
     """Sort the scored positions' candidates among those positions. Ties and the unscored stay put."""
     places = sorted(values)
-    best_first = sorted(places, key=lambda place: -values[place])
+    best_first = sorted(places, key=values.__getitem__, reverse=True)
     reordered = list(order)
     for place, source in zip(places, best_first, strict=True):
         reordered[place] = order[source]

@@ -65,18 +65,21 @@ class Stage:
         elif passages:
             sheet.failure = "unsupported_language"
 
-        for position, score in sheet.scores.items():
-            order[position].scores[self.config.name] = method.relevance(score.value)
-            order[position].truncated |= score.truncated
+        name, values, is_query_cut = self.config.name, {}, False
+        for position, (value, truncated, query_truncated) in sheet.scores.items():
+            candidate, values[position] = order[position], value
+            candidate.scores[name] = method.relevance(value)
+            candidate.truncated |= truncated
+            is_query_cut |= query_truncated
         outcome = StageOutcome(
-            order=reorder(order, {position: score.value for position, score in sheet.scores.items()}),
+            order=reorder(order, values),
             report=self._report(method.model, sheet, time.monotonic() - started),
             shortfall=sheet.failure or ("deadline" if len(sheet.scores) < len(passages) else None),
             replies=sheet.replies,
         )
         if instruction and not question.instruction:
             outcome.warnings.append("instruction_ignored")
-        if any(score.query_truncated for score in sheet.scores.values()):
+        if is_query_cut:
             outcome.warnings.append("query_truncated")
         return outcome
 

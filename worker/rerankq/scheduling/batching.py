@@ -31,29 +31,37 @@ class Batch:
 
     def take_from(self, job: Job, fair_tokens: float) -> bool:
         """Take the job's next pairs, and cut it where it may have no more. Return whether room is left."""
-        head_tokens = job.head_tokens
+        head_tokens, speed = job.head_tokens, self.runner.speed
+        # The most tokens with which the batch ends in time: for the jobs in it already, and for this one.
+        theirs, own = (
+            speed.tokens_within((due - self.starts_at) / SAFETY_FACTOR)
+            for due in (self.deadline, job.deadline)
+        )
         while pair := job.next_pair():
             tokens = self.tokens + head_tokens + pair.tokens
-            ends_at = self.starts_at + SAFETY_FACTOR * self.runner.speed.seconds(tokens)
             is_full = tokens > job.batch_tokens and self.tokens > NEARLY_EMPTY * job.batch_tokens
-            if is_full or ends_at > self.deadline:
+            if is_full or tokens > theirs:
                 return False
             # Without a fresh measurement, one slow spell could shut every later pair out for good.
-            is_probe = not self.pairs and self.runner.speed.is_stale and self.starts_at < job.deadline
+            is_probe = not self.pairs and speed.is_stale and self.starts_at < job.deadline
             has_had_its_share = job.tokens_served > 0 and job.tokens_served + pair.tokens / 2 > fair_tokens
-            if has_had_its_share or (ends_at > job.deadline and not is_probe):
+            if has_had_its_share or (tokens > own and not is_probe):
                 job.cut()
                 break
-            pair.taken_by = job
+            job.take(pair)
             self.pairs.append(pair)
-            self.tokens, self.deadline, head_tokens = tokens, min(self.deadline, job.deadline), 0
+            self.tokens, head_tokens = tokens, 0
+            if job.deadline < self.deadline:
+                self.deadline, theirs = job.deadline, own
         return True
 
 
 def fill_batch(jobs: Sequence[Job], now: float, device_share: float) -> Batch:
     """A batch for the first job's model. It is empty if all of that model's jobs had to be cut."""
-    batch = Batch(jobs[0].runner, now)
-    backlog = Backlog(jobs, now, device_share) if jobs[0].deadline < math.inf else None
+    batch, backlog = Batch(jobs[0].runner, now), None
+    if jobs[0].deadline < math.inf:
+        jobs = [job for job in jobs if job.next_pair()]
+        backlog = Backlog(jobs, now, device_share)
     for position, job in enumerate(jobs):
         if job.runner is batch.runner:
             fair_tokens = backlog.fair_tokens(position, batch.seconds) if backlog else math.inf

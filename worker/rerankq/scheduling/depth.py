@@ -14,8 +14,9 @@ class Backlog:
     """Jobs with deadlines, in the order in which they will be served, measured in device seconds."""
 
     def __init__(self, jobs: Sequence[Job], now: float, device_share: float) -> None:
-        full_batch_s = np.array([job.runner.speed.seconds(job.runner.batch_tokens) for job in jobs])
-        seconds_per_token = full_batch_s / [job.runner.batch_tokens for job in jobs]
+        runners = {job.runner for job in jobs}
+        rates = {each: each.speed.seconds(each.batch_tokens) / each.batch_tokens for each in runners}
+        seconds_per_token = np.array([rates[job.runner] for job in jobs])
         self._seconds_per_token = seconds_per_token
         self._wanted = seconds_per_token * [job.tokens for job in jobs]
         self._spent = seconds_per_token * [job.tokens_served for job in jobs]

@@ -2,7 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +12,14 @@ from rerankq.ranking.protocol import Urgency
 from rerankq.scheduling.speed import Speed
 
 TOKEN_BYTES = 4
+
+
+def as_bytes(ids: Iterable[int]) -> bytes:
+    return array("i", ids).tobytes()
+
+
+def as_ids(tokens: bytes) -> list[int]:
+    return array("i", tokens).tolist()
 
 
 class Reading(NamedTuple):
@@ -111,8 +120,8 @@ class Pair:
 
     prompt: Prompt
     tokens: int
-    jobs: list["Job"] = field(default_factory=list)
-    taken_by: "Job | None" = None
+    jobs: list["Job"]
+    is_taken: bool = False
     logits: list[float] | None = None
 
 
@@ -129,9 +138,17 @@ class Job:
         # A live request may have to wait for a whole batch of other traffic, so those are kept short.
         self.batch_tokens = runner.batch_tokens // (1 if traffic is Traffic.LIVE else 2)
         self.finished = asyncio.Event()
-        self.pairs = [self._pair_for(prompt, runner.pairs if share else {}) for prompt in prompts]
-        self.head_tokens = prompts[0].head_tokens if prompts and runner.engine.shares_heads else 0
-        self.tokens = sum(pair.tokens for pair in self.pairs)
+        shares_heads = runner.engine.shares_heads
+        self.head_tokens = prompts[0].head_tokens if prompts and shares_heads else 0
+        sizes = [
+            (len(each.tail) + (0 if shares_heads else len(each.head))) // TOKEN_BYTES for each in prompts
+        ]
+        self.tokens = sum(sizes)
+        self.pairs = [Pair(prompt, size, [self]) for prompt, size in zip(prompts, sizes, strict=True)]
+        if share:
+            self.pairs = list(map(self._shared, self.pairs))
+        self.paid_for: list[Pair] = []
+        """The pairs that ran for this job, rather than for one that it shared them with."""
         self.tokens_served = 0
         self._served = 0
         self._end = len(self.pairs)
@@ -142,15 +159,22 @@ class Job:
         """The first pair that no batch has taken, for this job or another."""
         while self._served < self._end:
             pair = self.pairs[self._served]
-            if pair.taken_by is None:
+            if not pair.is_taken:
                 return pair
             self._served += 1
             self.tokens_served += pair.tokens
         return None
 
-    def paid_for(self) -> set[Pair]:
-        """The pairs that ran for this job, rather than for one that it shared them with."""
-        return {pair for pair in self.pairs if pair.taken_by is self}
+    def take(self, pair: Pair) -> None:
+        """Call with what `next_pair` gave."""
+        pair.is_taken = True
+        self.paid_for.append(pair)
+        self._served += 1
+        self.tokens_served += pair.tokens
+
+    @property
+    def is_complete(self) -> bool:
+        return self._settled == len(self.pairs)
 
     def cut(self) -> None:
         """Give up the pairs that are not yet under way."""
@@ -165,14 +189,13 @@ class Job:
 
     def close(self) -> None:
         self.cut()
+        offered = self.runner.pairs
         for pair in self.pairs:
             pair.jobs.remove(self)
-            if not pair.jobs and self.runner.pairs.get(pair.prompt) is pair:
-                del self.runner.pairs[pair.prompt]
+            if offered and not pair.jobs and offered.get(pair.prompt) is pair:
+                del offered[pair.prompt]
 
-    def _pair_for(self, prompt: Prompt, known: dict[Prompt, Pair]) -> Pair:
-        if (pair := known.get(prompt)) is None:
-            tokens = prompt.tail_tokens if self.runner.engine.shares_heads else prompt.tokens
-            pair = known[prompt] = Pair(prompt, tokens)
-        pair.jobs.append(self)
+    def _shared(self, own: Pair) -> Pair:
+        if (pair := self.runner.pairs.setdefault(own.prompt, own)) is not own:
+            pair.jobs.append(self)
         return pair

@@ -38,7 +38,9 @@ class Lanes:
     def choose(self) -> tuple[Lane, float] | None:
         """The lane to serve now, and the share of the device that its jobs can count on."""
         for lane in self._lanes.values():
-            lane.jobs = [job for job in lane.jobs if job.next_pair()]
+            # From the front alone, so that a batch costs no more for a long queue behind it.
+            while lane.jobs and not lane.jobs[0].next_pair():
+                del lane.jobs[0]
         if not (waiting := self._waiting()):
             return None
         for lane in waiting[1:]:

@@ -33,6 +33,9 @@ class Speed:
     def seconds(self, tokens: float) -> float:
         return self.overhead_s + tokens * self.seconds_per_token
 
+    def tokens_within(self, seconds: float) -> float:
+        return (seconds - self.overhead_s) / self.seconds_per_token
+
     def observe(self, tokens: int, seconds: float) -> None:
         predicted = self.seconds(tokens)
         seconds = min(seconds, MAX_SURPRISE * predicted)

@@ -1,12 +1,9 @@
 """A loaded model as its stages use it from the event loop: tokenizing threads, and a place in a scheduler."""
 
 import asyncio
-import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
-
-import torch
 
 from rerankq.config import ModelConfig
 from rerankq.models.fingerprints import fingerprint
@@ -22,7 +19,9 @@ from rerankq.scheduling.slots import Slots
 # A request with more prompts than this is huge: it goes in a slower lane, a slice at a time.
 SLICE_PROMPTS = 256
 CHARACTERS_PER_TOKEN = 4
-CORES_PER_TOKENIZING_CALL = 4
+TOKENIZING_THREADS = 4
+# Looking up the words of this much text is quicker than handing it to a thread.
+MAX_INLINE_CHARACTERS = 16_000
 
 T = TypeVar("T")
 
@@ -42,9 +41,10 @@ class Host:
         self.writing = {traffic: Slots(config.max_concurrency) for traffic in Traffic}
         self._share_pairs = share_pairs
         # Threads for each kind of traffic, so that live requests never queue behind a bulk job's text.
-        # The tokenizer spreads one call over all cores. With more calls, it works while Python does.
-        threads = math.ceil(torch.get_num_threads() / CORES_PER_TOKENIZING_CALL)
-        self._tokenizing = {traffic: ThreadPoolExecutor(threads, "tokenize") for traffic in Traffic}
+        # The tokenizer spreads one call over all cores. With several, it need not wait for Python.
+        self._tokenizing = {
+            traffic: ThreadPoolExecutor(TOKENIZING_THREADS, "tokenize") for traffic in Traffic
+        }
 
     def close(self) -> None:
         for thread in self._tokenizing.values():
@@ -67,6 +67,9 @@ class Host:
 
     def tokenize(self, traffic: Traffic, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._tokenizing[traffic], work, *arguments)
+
+    def is_quick_to_tokenize(self, characters: int) -> bool:
+        return self.model.tokenizing.plain.remembers_words and characters <= MAX_INLINE_CHARACTERS
 
     def passage_tokens(self, passages: list[Passage], most: int) -> float:
         """An estimate, with no tokenizing."""

@@ -7,13 +7,12 @@ from rerankq.config import StageConfig
 from rerankq.errors import ModelError
 from rerankq.models.local.answers import reading_of, spellings
 from rerankq.models.local.host import SLICE_PROMPTS, Host, traffic_of
-from rerankq.models.local.prompts import as_bytes
 from rerankq.models.local.writing import AFTER_LABEL, write_ranking
 from rerankq.models.profiles import format_for_stage
 from rerankq.prompt_formats import REPLY_TOKENS_PER_LABEL
 from rerankq.ranking.protocol import Comparison, Passage, Scoresheet
 from rerankq.ranking.replies import Permutation
-from rerankq.scheduling.jobs import Memory, Pair, Prompt, Traffic
+from rerankq.scheduling.jobs import Memory, Pair, Prompt, Traffic, as_bytes
 
 STEPS_PER_LABEL = 1.3
 
@@ -61,11 +60,11 @@ class LocalJudge:
             try:
                 await self._host.scheduler.run(job)
             finally:
-                sheet.calls += len(job.paid_for())
+                sheet.calls += len(job.paid_for)
                 for comparison, pair in zip(some, job.pairs, strict=True):
                     if logits := _finite_logits(pair, sheet):
                         comparison.weights = logits[: len(comparison.positions)]
-            if any(pair.logits is None for pair in job.pairs):
+            if not job.is_complete:
                 return
 
     def _prompts(self, sheet: Scoresheet, comparisons: list[Comparison]) -> list[Prompt]:

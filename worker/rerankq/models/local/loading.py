@@ -20,7 +20,6 @@ from rerankq.models.local.engines.padded import PaddedEngine
 from rerankq.models.local.engines.quantized import QUANTIZED, quantize
 from rerankq.models.local.plain_text import PlainText
 from rerankq.models.local.prompts import Prompter, Tokenizing
-from rerankq.models.local.token_cache import TokenCache
 from rerankq.models.local.tuning import tuned
 from rerankq.models.profiles import choose_profile
 from rerankq.models.scripts import Literacy
@@ -49,11 +48,7 @@ def load_model(config: ModelConfig, profiles: Mapping[str, Profile] | None = Non
     context_tokens = checkpoint.context_tokens(config.context_tokens or profile.context_tokens)
     backend = checkpoint.tokenizer.backend_tokenizer
     tokenizing = Tokenizing(
-        checkpoint.tokenizer,
-        PlainText(backend),
-        profile.kind,
-        context_tokens,
-        TokenCache(config.token_cache_bytes),
+        checkpoint.tokenizer, PlainText(backend, config.cached_words), profile.kind, context_tokens
     )
     prompter = Prompter(profile.formats[0], tokenizing)
     probes = checks.probes(prompter)

@@ -1,15 +1,13 @@
 """Builds a question's prompts. Users' text is cut to fit the context; the template never is."""
 
 import functools
-from array import array
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rerankq.errors import ModelError
 from rerankq.models.local.plain_text import PlainText, Slot
 from rerankq.models.local.templates import Template, compile_template, pair_layout
-from rerankq.models.local.token_cache import TokenCache
 from rerankq.models.user_text import (
     MIN_PASSAGE_TOKENS,
     chunk_starts,
@@ -20,7 +18,7 @@ from rerankq.models.user_text import (
 )
 from rerankq.prompt_formats import REPLY_TOKENS_PER_LABEL, PromptFormat
 from rerankq.ranking.protocol import Question
-from rerankq.scheduling.jobs import TOKEN_BYTES, Prompt, Reading
+from rerankq.scheduling.jobs import TOKEN_BYTES, Prompt, Reading, as_bytes, as_ids
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,6 @@ class Tokenizing:
     plain: PlainText
     kind: str
     context_tokens: int
-    cache: TokenCache = field(default_factory=lambda: TokenCache(0))
 
 
 class Frame(NamedTuple):
@@ -44,16 +41,11 @@ class Frame(NamedTuple):
     """The tokens left for all of them."""
     max_tokens: int
     """The most for any one of them."""
-    read_tokens: int
-    """How much of each is tokenized. It is the same for every query, so that the tokens can be cached."""
     query_truncated: bool
 
 
-class Prompts(NamedTuple):
-    """One passage's prompts: a single one, or one for each chunk."""
-
-    chunks: list[Prompt]
-    truncated: bool
+Prompts = tuple[list[Prompt], bool]
+"""One passage's prompt, or one for each of its chunks, and whether some of it is left out."""
 
 
 class Prompter:
@@ -89,8 +81,7 @@ class Prompter:
                 around[-1] += _window(ids, piece, 0, limit)
                 room -= min(length, limit)
         slots = [slot for slot in template.slots if slot.name == "document"]
-        read_tokens = min(question.max_document_tokens, self.tokenizing.context_tokens)
-        return Frame(around, slots, room, min(read_tokens, room), read_tokens, truncated)
+        return Frame(around, slots, room, min(question.max_document_tokens, room), truncated)
 
     def prompts(
         self, frame: Frame, passages: Sequence[str], reading: Reading, max_chunks: int = 1
@@ -99,24 +90,27 @@ class Prompter:
         [slot], (head, ending), size = frame.slots, frame.around, frame.max_tokens
         lead = as_bytes(slot.lead_ids)
         longer_head = head + lead
+        most_characters, most_bytes = (
+            max_characters(size * max_chunks),
+            (size + slot.own_tokens) * TOKEN_BYTES,
+        )
 
-        def prompt(tail: bytes) -> Prompt:
+        def prompt(filled: bytes) -> Prompt:
             # The lead is shared too, unless the passage's first characters have merged with it.
-            if tail.startswith(lead):
-                return Prompt(longer_head, tail[len(lead) :], reading)
-            return Prompt(head, tail, reading)
+            if lead and filled.startswith(lead):
+                return Prompt(longer_head, filled[len(lead) :] + ending, reading)
+            return Prompt(head, filled + ending, reading)
 
-        read_tokens = frame.read_tokens * max_chunks
-        most_characters, most_bytes = max_characters(read_tokens), (size + slot.own_tokens) * TOKEN_BYTES
-        prompts = []
-        for text, ids in zip(passages, self._fill_passages(slot, passages, read_tokens), strict=True):
-            if len(ids) <= most_bytes:
-                prompts.append(Prompts([prompt(ids + ending)], len(text) > most_characters))
-                continue
-            starts = chunk_starts(_text_tokens(ids, slot), size)
-            chunks = [prompt(_window(ids, slot, start, size) + ending) for start in starts[:max_chunks]]
-            prompts.append(Prompts(chunks, len(starts) > max_chunks or len(text) > most_characters))
-        return prompts
+        def chunks(filled: bytes, is_cut: bool) -> Prompts:
+            starts = chunk_starts(_text_tokens(filled, slot), size)
+            windows = (_window(filled, slot, start, size) for start in starts[:max_chunks])
+            return list(map(prompt, windows)), is_cut or len(starts) > max_chunks
+
+        are_cut = [len(text) > most_characters for text in passages]
+        return [
+            ([prompt(filled)], is_cut) if len(filled) <= most_bytes else chunks(filled, is_cut)
+            for filled, is_cut in zip(self._fill(slot, passages, size * max_chunks), are_cut, strict=True)
+        ]
 
     def group_prompt(
         self, frame: Frame, passages: Sequence[str], reading: Reading
@@ -124,12 +118,11 @@ class Prompter:
         """One prompt that holds all the passages, and which of them had to shrink."""
         slots = frame.slots
         filled = [
-            self._fill_passages(slot, [text], frame.read_tokens)[0]
-            for slot, text in zip(slots, passages, strict=True)
+            self._fill(slot, [text], frame.max_tokens)[0] for slot, text in zip(slots, passages, strict=True)
         ]
         lengths = [_text_tokens(ids, slot) for ids, slot in zip(filled, slots, strict=True)]
         limit = min(frame.max_tokens, shared_limit(lengths, frame.room))
-        most = max_characters(frame.read_tokens)
+        most = max_characters(frame.max_tokens)
         parts = zip(filled, slots, frame.around[1:], strict=True)
         tail = b"".join(_window(ids, slot, 0, limit) + after for ids, slot, after in parts)
         return Prompt(frame.around[0], tail, reading), [
@@ -153,23 +146,16 @@ class Prompter:
     def _room(self, template: Template, count: int) -> int:
         return self.tokenizing.context_tokens - template.own_tokens - count * self._reply_tokens_per_label
 
-    def _fill_passages(self, slot: Slot, texts: Sequence[str], max_tokens: int) -> list[bytes]:
-        # A string, since it keeps its hash.
-        way = repr((max_tokens, slot.anchored, slot.lead, slot.trail, self.form.delimiter, self.form.passage))
-        return self.tokenizing.cache.tokens(way, texts, lambda new: self._fill(slot, new, max_tokens))
-
     def _fill(self, slot: Slot, texts: Sequence[str], max_tokens: int) -> list[bytes]:
         most = max_characters(max_tokens)
-        usable = [neutralised(text[:most], self.form) for text in texts]
-        return list(map(as_bytes, self.tokenizing.plain.fill(slot, usable, max_tokens)))
-
-
-def as_bytes(ids: Iterable[int]) -> bytes:
-    return array("i", ids).tobytes()
+        usable = [text[:most] for text in texts]
+        if self.form.delimiter or self.form.passage:
+            usable = [neutralised(text, self.form) for text in usable]
+        return self.tokenizing.plain.fill(slot, usable, max_tokens)
 
 
 def token_ids(prompt: Prompt) -> list[int]:
-    return list(array("i", prompt.head + prompt.tail))
+    return as_ids(prompt.head + prompt.tail)
 
 
 def _text_tokens(filled: bytes, slot: Slot) -> int:

@@ -1,6 +1,7 @@
 """A local model as a pointwise scorer: text in, scores out."""
 
 import math
+from collections.abc import Iterable
 
 from rerankq.config import StageConfig
 from rerankq.models.local.answers import reading_of
@@ -23,6 +24,7 @@ class LocalScorer:
         self.prompter = host.prompter(form, 1)
         self.reading = reading_of(self.prompter, form.answers, check=host.config.self_check)
         self._host = host
+        self._offset = form.offset
         self._template = self.prompter.template(1, form.takes_instruction)
         self._max_tokens = stage.max_document_tokens * stage.max_chunks_per_doc
         self.fingerprint = host.fingerprint(self.prompter, 1)
@@ -38,52 +40,71 @@ class LocalScorer:
         slices = _slices(sheet)
         traffic = traffic_of(sheet.urgency, is_huge=len(slices) > 1)
 
-        def tokenize(positions: list[int], frame: Frame | None) -> tuple[Frame, list[Prompts]]:
+        def tokenize(texts: list[str], frame: Frame | None) -> tuple[Frame, list[Prompts]]:
             frame = frame or self.prompter.frame(question)
-            texts = [sheet.passages[position].text for position in positions]
             return frame, self.prompter.prompts(frame, texts, self.reading, question.max_chunks)
 
         frame = None
         for positions in slices:
-            frame, prompts = await host.tokenize(traffic, tokenize, positions, frame)
-            job = host.job([chunk for passage in prompts for chunk in passage.chunks], sheet.urgency, traffic)
+            texts = [sheet.passages[position].text for position in positions]
+            if host.is_quick_to_tokenize(len(question.query) + sum(map(len, texts))):
+                frame, prompts = tokenize(texts, frame)
+            else:
+                frame, prompts = await host.tokenize(traffic, tokenize, texts, frame)
+            job = host.job([chunk for chunks, _ in prompts for chunk in chunks], sheet.urgency, traffic)
             try:
                 await host.scheduler.run(job)
             finally:
-                self._record(sheet, job, dict(zip(positions, prompts, strict=True)), frame.query_truncated)
-            if any(pair.logits is None for pair in job.pairs):
+                self._record(sheet, job, zip(positions, prompts, strict=True), frame.query_truncated)
+            if not job.is_complete:
                 return
 
     def logit(self, logits: list[float]) -> float:
         """The one logit, or yes minus no. A classifier's labels have no first."""
-        yes, *no = logits if self.reading.answer_ids else reversed(logits)
-        return yes - sum(no) - self.prompter.form.offset
+        if len(logits) == 1:
+            return logits[0] - self._offset
+        yes, no = logits if self.reading.answer_ids else reversed(logits)
+        return yes - no - self._offset
 
     def _record(
-        self, sheet: Scoresheet, job: Job, prompts: dict[int, Prompts], query_truncated: bool
+        self, sheet: Scoresheet, job: Job, prompts: Iterable[tuple[int, Prompts]], query_truncated: bool
     ) -> None:
         """Give each passage whose chunks were all scored the best of their logits."""
-        pairs = iter(job.pairs)
-        paid_for = job.paid_for()
-        sheet.calls += len(paid_for)
-        for position, (chunks, truncated) in prompts.items():
-            own = [next(pairs) for _ in chunks]
-            logits = [self.logit(pair.logits) for pair in own if pair.logits is not None]
-            if not all(map(math.isfinite, logits)):
+        sheet.calls += len(job.paid_for)
+        logits = [None if pair.logits is None else self.logit(pair.logits) for pair in job.pairs]
+        paid_for, end = set(job.paid_for), 0
+        is_all_paid_for = len(paid_for) == len(logits)
+        for position, (chunks, truncated) in prompts:
+            start, end = end, end + len(chunks)
+            if (logit := logits[start] if len(chunks) == 1 else _best(logits[start:end])) is None:
+                continue
+            if not math.isfinite(logit):
                 sheet.failure = "model_error"
                 sheet.unusable.append(position)
-            elif len(logits) == len(own):
-                sheet.scores[position] = Score(max(logits), truncated, query_truncated)
-                sheet.cached += paid_for.isdisjoint(own)
-                paid_for.difference_update(own)
+                continue
+            sheet.scores[position] = Score(logit, truncated, query_truncated)
+            if not is_all_paid_for:
+                sheet.cached += paid_for.isdisjoint(job.pairs[start:end])
+                paid_for.difference_update(job.pairs[start:end])
+
+
+def _best(logits: list[float | None]) -> float | None:
+    """NaN if any is not finite, else None if any is missing."""
+    found = [logit for logit in logits if logit is not None]
+    if not all(map(math.isfinite, found)):
+        return math.nan
+    return max(found) if len(found) == len(logits) else None
 
 
 def _slices(sheet: Scoresheet) -> list[list[int]]:
     """The unscored positions, in runs of about SLICE_PROMPTS prompts at most."""
     question = sheet.question
+    positions = sheet.unscored()
+    if len(positions) * question.max_chunks <= SLICE_PROMPTS:
+        return [positions]
     slices: list[list[int]] = []
     room = 0
-    for position in sheet.unscored():
+    for position in positions:
         windows = len(sheet.passages[position].text) // (CHARACTERS_PER_TOKEN * question.max_document_tokens)
         if room <= 0:
             slices.append([])
