@@ -6,9 +6,11 @@ from types import SimpleNamespace
 import orjson
 import pytest
 
+from rerankq import Request, RerankClient, RerankqError, RerankTimeoutError
 from rerankq.load.open_loop import Timed, arrivals, drive
 from rerankq.load.report import print_table
 from rerankq.load.search import search
+from rerankq.load.traffic import Traffic
 from rerankq.load.trial import Reply, Trial
 from tests.support.commands import run
 from tests.support.kafka import GatedRanker, body, running_worker
@@ -114,4 +116,17 @@ async def test_load_drives_a_worker_with_queries_that_no_cache_has_seen(config):
     report = orjson.loads(stdout)
     assert [(each["requests"], each["statuses"]["ok"]) for each in report["trials"]] == [(5, 1), (10, 1)]
     assert report["highest_rate"] == 40
-    assert len({request.query for request in ranker.requests if request.deadline_ms == 60_000}) == 15
+    queries = [request.query for request in ranker.requests if request.deadline_ms == 60_000]
+    assert len(queries) == 15
+    assert len(set(queries)) >= 14  # Two random numbers may be the same.
+
+
+@pytest.mark.parametrize(
+    ("rate", "error", "message"),
+    [(1, RerankTimeoutError, "is a worker serving"), (1e9, RerankqError, "requests at most")],
+)
+async def test_a_run_that_cannot_work_ends_before_any_load_is_sent(config, rate, error, message):
+    client = RerankClient(config=config, timeout=0.2)
+    traffic = Traffic(client, [Request(query="q", documents=[])], 10, 600, False, print)
+    with pytest.raises(error, match=message):
+        await traffic.trials(rate, 1)

@@ -30,9 +30,8 @@ def stderr(monkeypatch):
 
 async def test_what_goes_wrong_deep_in_a_request_is_logged_with_its_id(stderr):
     server = ScriptedServer()
-    server.script = lambda prompt: None
     await server.start()
-    async with Reranker(Config(models={"m": server.settings(timeout_seconds=2)})) as reranker:
+    async with Reranker(Config(models={"m": server.settings(max_retries=0)})) as reranker:
         stream = stderr(is_terminal=False)
         await server.stop()
         await reranker.rerank("q", ["a"], id="q-17")

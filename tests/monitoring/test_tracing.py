@@ -27,7 +27,8 @@ def spans_for(monkeypatch):
             return web.Response()
 
         result = await rank(cascade({"fast": TableScorer({"secret": 1})}), ["secret"], id="q-1")
-        request, headers = Request(query="secret", documents=["secret"]), [("traceparent", traceparent)]
+        request = Request(query="secret", documents=["secret"])
+        headers = [("traceparent", traceparent), ("tracestate", b"malformed")]
         async with RawTestServer(receive) as collector:
             monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", str(collector.make_url("")))
             monitor = Monitor(Config(monitoring={"tracing": True}))
@@ -38,7 +39,7 @@ def spans_for(monkeypatch):
     return export
 
 
-async def test_spans_continue_the_trace_of_the_request(spans_for):
+async def test_spans_continue_the_trace_of_the_request(spans_for, caplog):
     spans = await spans_for(f"00-{TRACE}-{PARENT}-01".encode())
     whole, queue, stage = spans["rerank"], spans["queue"], spans["stage fast"]
     assert {span.trace_id.hex() for span in spans.values()} == {TRACE}
@@ -48,6 +49,7 @@ async def test_spans_continue_the_trace_of_the_request(spans_for):
     assert whole.end_time_unix_nano - whole.start_time_unix_nano >= 10**9
     assert {each.key: each.value.string_value for each in whole.attributes}["rerankq.request_id"] == "q-1"
     assert "secret" not in str(spans)
+    assert "malformed" not in caplog.text
 
 
 async def test_a_trace_that_is_not_sampled_gets_no_spans(spans_for):

@@ -112,6 +112,7 @@ async def test_a_worker_that_cannot_start_is_not_restarted(config, judge):
 async def test_a_worker_that_hangs_is_replaced(config, judge, monkeypatch):
     (share,) = divide(Config(kafka=config.kafka, models={"m": judge.settings()}), {0: None})
     kept, stop = keeper.Keeper(share), asyncio.Event()
+    monkeypatch.setattr("rerankq.serving.child.HTTP_TIMEOUT_S", 1)
     running = asyncio.create_task(kept.run(stop))
     await eventually(lambda: kept.is_ready, 120)
     psutil.Process((hung := kept.child.process).pid).suspend()

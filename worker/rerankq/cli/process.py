@@ -23,7 +23,7 @@ def run(command: Coroutine[Any, Any, T]) -> T:
         _on_signals(task.cancel)
         return await task
 
-    _configure(logging.WARNING)
+    configure(logging.WARNING)
     try:
         return asyncio.run(cancellable())
     except asyncio.CancelledError:
@@ -38,8 +38,15 @@ def run_service(service: Callable[[asyncio.Event], Awaitable[None]], **log_field
         _on_signals(stop.set)
         await service(stop)
 
-    _configure(logging.INFO, **log_fields)
+    configure(logging.INFO, **log_fields)
     asyncio.run(stoppable())
+
+
+def configure(level: int, **log_fields: str) -> None:
+    """Set up what a command writes to stderr."""
+    log_to_stderr(level, **log_fields)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def _on_signals(action: Callable[[], object]) -> None:
@@ -47,9 +54,3 @@ def _on_signals(action: Callable[[], object]) -> None:
         # One that is ignored, as under nohup, stays ignored.
         if signal.getsignal(number) is not signal.SIG_IGN or number is not signal.SIGHUP:
             asyncio.get_running_loop().add_signal_handler(number, action)
-
-
-def _configure(level: int, **log_fields: str) -> None:
-    log_to_stderr(level, **log_fields)
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -18,6 +18,7 @@ from rerankq.messages import Request
 from rerankq.request_files import open_requests, read_requests
 
 MAX_REQUESTS_READ = 2000
+MAX_REQUESTS_A_TRIAL = 1_000_000
 NOTABLE_DRIVER_DELAY_MS = 50
 
 
@@ -47,8 +48,10 @@ class Traffic:
             return await search(self._run, rate, at_most)
 
     async def _run(self, rate: float) -> Trial:
-        await self._warm_up()
+        if rate * self.seconds > MAX_REQUESTS_A_TRIAL:
+            raise RerankqError(f"--rate times --seconds may be {MAX_REQUESTS_A_TRIAL:,} requests at most")
         self.on_trial(rate)
+        await self._warm_up()
         requests = list(itertools.islice(itertools.cycle(self.requests), math.ceil(rate * self.seconds)))
         trial = Trial.of(await drive(self._send, requests, rate), rate, self.deadline_ms)
         if trial.driver_delay_ms > NOTABLE_DRIVER_DELAY_MS:

@@ -3,6 +3,7 @@
 They are made afterwards, from the result's own timings, so that no ranking code knows of tracing.
 """
 
+import logging
 import os
 import time
 
@@ -31,6 +32,8 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         self._tracer = self._provider.get_tracer("rerankq")
         self._propagator = TraceContextTextMapPropagator()
+        # It would quote each malformed tracestate header.
+        logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
 
     def close(self) -> None:
         """Blocks while the last spans are sent."""
