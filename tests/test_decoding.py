@@ -58,6 +58,7 @@ def test_huge_integers_come_back_exactly():
     ("fields", "message"),
     [
         ({"deadline": 5}, "unknown field 'deadline': check its spelling, or put your own data in 'metadata'"),
+        (dict.fromkeys(map(str, range(200))), "204 fields: put your own data in 'metadata'"),
         ({"deadline": None}, "unknown field 'deadline'"),
         ({"top_n": 2, "top_k": 3}, "'top_n' and 'top_k' mean the same field, but disagree"),
         (
@@ -123,16 +124,21 @@ def test_a_value_that_json_forbids_is_located_and_the_identity_kept(field, messa
         ({"documents": ["a"] * 4}, "max_documents"),
         ({"metadata": nested(64)}, "max_json_depth"),
         ({"metadata": nested(240)}, "max_json_depth"),
+        ({"query": "\\", "metadata": [{}] * 300}, "max_json_containers"),
     ],
 )
 def test_limits(fields, limit):
-    result = decoded(Limits(max_message_bytes=1000, max_documents=3), **fields)
+    result = decoded(Limits(max_message_bytes=1000, max_documents=3, max_json_containers=300), **fields)
     assert (result.error.code, result.metadata) == ("too_large", None)
     assert limit in result.error.message
 
 
 def test_a_request_at_the_limits_passes():
     assert isinstance(decoded(Limits(max_documents=3), documents=["a"] * 3, metadata=nested(63)), Request)
+
+
+def test_brackets_in_text_are_not_containers():
+    assert isinstance(decoded(Limits(max_json_containers=2), documents=['\\"[{' * 9, '"[[[']), Request)
 
 
 def test_the_earlier_deadline_wins():

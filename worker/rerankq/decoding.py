@@ -11,6 +11,8 @@ from rerankq.json_flaws import diagnose
 from rerankq.messages import ErrorCode, Failure, Id, Request, Result
 
 MAX_PROBLEMS_NAMED = 3
+# Far more than a request has, in all its spellings. pydantic would explain each unknown one.
+MAX_FIELDS = 100
 MAX_MESSAGE_CHARACTERS = 1000
 
 
@@ -22,6 +24,7 @@ class Limits(BaseModel):
     max_message_bytes: PositiveInt = 16 * 2**20
     max_documents: PositiveInt = 10_000
     max_json_depth: int = Field(default=64, ge=3, le=128)
+    max_json_containers: PositiveInt = 200_000
 
     def too_many_bytes(self, size: int) -> str | None:
         if size <= self.max_message_bytes:
@@ -52,6 +55,9 @@ def decode(raw: bytes, default_id: Id, limits: Limits) -> Request | Result:
         return refuse("too_large", problem, {})
     if not (raw := raw.removeprefix(BOM_UTF8)):
         return refuse("invalid_json", "the message is empty", {})
+    if _has_more_containers(raw, limits.max_json_containers):
+        limit = f"limits.max_json_containers, {limits.max_json_containers:,}"
+        return refuse("too_large", f"the JSON has more arrays and objects than {limit}", {})
     try:
         # Not orjson, which would round integers past 64 bits in ids and metadata.
         sent = from_json(raw, allow_inf_nan=False, cache_strings="keys")
@@ -62,6 +68,8 @@ def decode(raw: bytes, default_id: Id, limits: Limits) -> Request | Result:
         return refuse("invalid_json", flaw or f"not valid UTF-8 JSON: {error}", readable)
     if not isinstance(sent, dict):
         return refuse("invalid_request", "a request is a JSON object with 'query' and 'documents'", {})
+    if len(sent) > MAX_FIELDS:
+        return refuse("invalid_request", f"{len(sent):,} fields: put your own data in 'metadata'", sent)
     for documents in (sent.get("documents"), sent.get("candidates")):
         if isinstance(documents, list) and (problem := limits.too_many_documents(len(documents))):
             return refuse("too_large", problem, sent)
@@ -74,6 +82,21 @@ def decode(raw: bytes, default_id: Id, limits: Limits) -> Request | Result:
     except ValidationError as error:
         problems = error.errors(include_url=False)[:MAX_PROBLEMS_NAMED]
         return refuse("invalid_request", "; ".join(map(_explain, problems)), sent)
+
+
+def _has_more_containers(raw: bytes, most: int) -> bool:
+    """Counted before parsing, since millions of them would take seconds, and forty times their size."""
+
+    def has_more_brackets(text: bytes | bytearray) -> bool:
+        return len(text) > most and text.count(b"[") + text.count(b"{") > most
+
+    if not has_more_brackets(raw):
+        return False
+    between_quotes = raw.replace(rb"\\", b"").replace(rb"\"", b"").split(b'"')
+    outside_strings = bytearray()
+    for piece in between_quotes[::2]:
+        outside_strings += piece
+    return has_more_brackets(outside_strings)
 
 
 def _is_deeper(container: dict[str, Any] | list[Any], depth: int) -> bool:

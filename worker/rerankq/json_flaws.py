@@ -6,11 +6,16 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+# The search runs Python code for each value, and must not hold up other requests.
+MAX_VALUES = 250_000
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def diagnose(raw: bytes) -> tuple[str | None, dict[str, Any]]:
     """The first flawed field and its flaw, and the top-level fields that have none."""
+    if raw.count(b",") > MAX_VALUES:
+        return None, {}
     try:
         # Python's own parser lets these flaws through, so it can show where they are.
         sent = json.loads(raw.decode(errors="surrogateescape"))
