@@ -3,19 +3,14 @@
 import argparse
 import asyncio
 import itertools
-import logging
 import random
-import tempfile
 import time
 from collections import Counter
-from pathlib import Path
 
-from benchmarks.chaos.deployment import Deployment
+from benchmarks.chaos.deployment import Deployment, local_broker
 from benchmarks.chaos.faults import CLEAN, ROUGH
 from benchmarks.chaos.run import SHORT_SESSION, run
 from benchmarks.targets import Targets
-from rerankq.kafka.local.broker import LocalBroker
-from rerankq.logs import log_to_stderr
 
 CLEAN_SHARE = 0.28
 
@@ -23,19 +18,18 @@ CLEAN_SHARE = 0.28
 async def main(args: argparse.Namespace) -> None:
     chance, targets = random.Random(args.seed), Targets()
     phases = [("clean", CLEAN, CLEAN_SHARE, {}), ("rough", ROUGH | CLEAN, 1 - CLEAN_SHARE, SHORT_SESSION)]
-    with tempfile.TemporaryDirectory() as folder:
-        async with LocalBroker(Path(folder)) as broker:
-            for name, kinds, share, kafka in phases:
-                faults = list(itertools.islice(itertools.cycle(kinds), round(args.faults * share)))
-                chance.shuffle(faults)
-                print(f"{name}:", dict(Counter(fault.__name__ for fault in faults)), flush=True)
-                started = time.monotonic()
-                async with Deployment(broker, model=args.model, **kafka) as deployment:
-                    report = await run(deployment, faults, round(args.requests * share), chance)
-                print(f"{report} in {time.monotonic() - started:.0f} s")
-                targets.at_most(f"{name}: missing, committed early, lagging or wrong", report.violations, 0)
-                if kinds is CLEAN:
-                    targets.at_most(f"{name}: duplicates", report.duplicates, 0)
+    async with local_broker() as broker:
+        for name, kinds, share, kafka in phases:
+            faults = list(itertools.islice(itertools.cycle(kinds), round(args.faults * share)))
+            chance.shuffle(faults)
+            print(f"{name}:", dict(Counter(fault.__name__ for fault in faults)), flush=True)
+            started = time.monotonic()
+            async with Deployment(broker, model=args.model, **kafka) as deployment:
+                report = await run(deployment, faults, round(args.requests * share), chance)
+            print(f"{report} in {time.monotonic() - started:.0f} s")
+            targets.at_most(f"{name}: missing, committed early, lagging or wrong", report.violations, 0)
+            if kinds is CLEAN:
+                targets.at_most(f"{name}: duplicates", report.duplicates, 0)
     targets.exit()
 
 
@@ -45,5 +39,4 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", help="a local model, in place of the scripted remote one")
-    log_to_stderr(logging.WARNING)
     asyncio.run(main(parser.parse_args()))

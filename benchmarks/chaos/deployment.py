@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import logging
 import signal
 import subprocess
 import sys
 import tempfile
 from asyncio.subprocess import Process
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from benchmarks import harness
 from rerankq import Config
 from rerankq.kafka.local.broker import HOST, LocalBroker, free_port
 from rerankq.kafka.worker import Worker
+from rerankq.logs import log_to_stderr
 from tests.support.scripted_server import ScriptedServer
 from tests.support.texts import RELEVANT
 
@@ -26,6 +28,14 @@ async def judge(prompt: str) -> str:
     """Some replies are slow, so that requests finish out of order and every fault finds some in flight."""
     await asyncio.sleep(SLOW_S if SLOW in prompt else 0)
     return "0.9" if RELEVANT in prompt else "0.1"
+
+
+@contextlib.asynccontextmanager
+async def local_broker() -> AsyncIterator[LocalBroker]:
+    log_to_stderr(logging.WARNING)
+    with tempfile.TemporaryDirectory() as folder:
+        async with LocalBroker(Path(folder)) as broker:
+            yield broker
 
 
 class Deployment:

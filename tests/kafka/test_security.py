@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
+import re
 import signal
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import trustme
+from aiohttp import web
 from confluent_kafka import admin as acl
 from cryptography.hazmat.primitives import serialization
 
@@ -16,8 +19,10 @@ from rerankq.config.loading import load_config
 from rerankq.errors import BrokerError, ConfigError
 from rerankq.kafka.local.broker import HOST, LocalBroker, free_port
 from rerankq.kafka.worker import Worker
+from tests.support.commands import get, started, until_ready
 from tests.support.helpers import eventually
 from tests.support.kafka import GatedRanker, await_commit, await_results, body, produce, running_worker
+from tests.support.scripted_server import KEY, ScriptedServer
 
 PASSWORD = "hunter2 #$="
 PROTOCOLS = {"TLS": "SSL", "MUTUAL": "SSL", "LOGIN": "SASL_PLAINTEXT", "BOTH": "SASL_SSL"}
@@ -181,6 +186,30 @@ async def test_the_documented_permissions_are_enough(secured, config_for):
         await await_commit(config, 3)
     codes = {result.id: result.error and result.error.code for result in await await_results(config, 3)}
     assert codes == {0: "reply_topic_refused", 1: "reply_topic_refused", 2: None}
+
+
+async def test_a_worker_process_shows_no_secret_and_listens_only_on_loopback(config_for):
+    config, port, judge = config_for("BOTH", **TRUST | LOGIN), free_port(), ScriptedServer()
+    # Its errors quote the key, as some servers' do.
+    judge.script = lambda _: web.Response(status=401, text=f"wrong key {KEY}")
+    await judge.start()
+    settings = {
+        "kafka": config.kafka.model_dump(mode="json", exclude={"sasl_password"}),
+        "models": {"judge": judge.settings()},
+        "cache": {"redis_url": f"redis://:hunter2@{HOST}:{free_port()}"},
+    }
+    variables = {"RERANKQ_KAFKA__SASL_PASSWORD": PASSWORD}
+    async with started("serve", "--http-port", port, settings=settings, variables=variables) as serve:
+        await until_ready(port)
+        async with RerankClient(config=config) as client:
+            result = await client.rerank("q", ["a"])
+        listening = {each.laddr for each in psutil.Process(serve.pid).net_connections() if not each.raddr}
+        _, metrics = await get(port, "/metrics")
+        serve.terminate()
+        _, log = await serve.communicate()
+    await judge.stop()
+    assert (result.reason, listening) == ("model_error", {(HOST, port)})
+    assert not re.search(f"hunter2|{KEY}", result.model_dump_json() + metrics + log.decode())
 
 
 async def test_a_worker_is_not_ready_while_the_broker_is_silent(secured, config_for):

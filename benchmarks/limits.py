@@ -1,0 +1,98 @@
+"""How quickly each limit refuses under a memory cap, and what ten times the usual size costs. Needs Linux."""
+
+import asyncio
+import multiprocessing
+import resource
+import time
+import tracemalloc
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+
+import psutil
+
+from benchmarks.targets import Targets
+from rerankq import Config, Request, Reranker
+from rerankq.decoding import Limits, decode
+from tests.support.texts import IRRELEVANT, QUERY
+
+MIB = 2**20
+MEMORY_CAP_BYTES = 512 * MIB
+FULL = Limits().max_message_bytes - 100
+
+
+def request_with(documents: bytes = b"", metadata: bytes = b"0") -> bytes:
+    return b'{"query":"q","documents":[%s""],"metadata":%s}' % (documents, metadata)
+
+
+PAST_A_LIMIT: dict[str, Callable[[], bytes]] = {
+    "17 MiB": lambda: request_with(b'"%s",' % (b"x" * 17 * MIB)),
+    "10,001 documents": lambda: request_with(b'"%s",' % (b"x" * 1000) * 10_000),
+    "16 MiB of two-letter documents": lambda: request_with(b'"ab",' * (FULL // 5)),
+    "16 MiB of empty objects": lambda: request_with(b"{}," * (FULL // 3)),
+    "nested 65 deep": lambda: request_with(metadata=b"[" * 64 + b"]" * 64),
+    "16 MiB of opening brackets": lambda: request_with(metadata=b"[" * FULL),
+    "16 MiB of lists nested 65 deep": lambda: request_with(
+        metadata=b"[%s0]" % ((b"[" * 63 + b"]" * 63 + b",") * (FULL // 127))
+    ),
+    "16 MiB of brackets, in strings and out": lambda: request_with(
+        metadata=b"[%s0]" % (b'"[[",[],' * (FULL // 8))
+    ),
+    "a million unknown fields": lambda: b"{%s}" % b",".join(b'"%d":0' % n for n in range(10**6)),
+    "16 MiB of numbers, the last NaN": lambda: request_with(metadata=b"[%sNaN]" % (b"0," * (FULL // 2))),
+}
+
+USUAL = {"documents": 30, "document_repeats": 5, "query_repeats": 1}
+
+
+def refuse(name: str) -> tuple[str, float]:
+    raw = PAST_A_LIMIT[name]()
+    cap = psutil.Process().memory_info().vms + MEMORY_CAP_BYTES
+    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    started = time.perf_counter()
+    return decode(raw, 0, Limits()).error.code, time.perf_counter() - started
+
+
+async def cost(
+    reranker: Reranker, documents: int, document_repeats: int, query_repeats: int
+) -> tuple[float, int]:
+    """Seconds, and the peak of Python's and NumPy's heaps. A model's memory goes by its batch size."""
+    texts = [f"{number} {IRRELEVANT * document_repeats}" for number in range(documents)]
+    raw = Request(query=f"{QUERY} " * query_repeats, documents=texts).to_json()
+
+    async def answer() -> float:
+        started = time.perf_counter()
+        result = await reranker.submit(decode(raw, 0, Limits()))
+        result.to_json()
+        assert result.status == "ok", result
+        return time.perf_counter() - started
+
+    seconds = min([await answer() for _ in range(3)])
+    tracemalloc.start()
+    await answer()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return seconds, peak
+
+
+async def scaling(targets: Targets) -> None:
+    config = Config(cache={"enabled": False}, models={"default": {"token_cache_bytes": 0}})
+    async with Reranker(config) as reranker:
+        usual = await cost(reranker, **USUAL)
+        for size in USUAL:
+            tenfold = await cost(reranker, **USUAL | {size: 10 * USUAL[size]})
+            for what, large, small in zip(("time", "memory"), tenfold, usual, strict=True):
+                targets.at_most(f"{what} for ten times the {size}, over the usual", large / small, 12)
+
+
+def main() -> None:
+    targets = Targets()
+    for name in PAST_A_LIMIT:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as capped:
+            code, seconds = capped.submit(refuse, name).result()
+        targets.at_most(f"seconds to refuse {name} as {code}", seconds, 1)
+    asyncio.run(scaling(targets))
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main()
