@@ -13,7 +13,8 @@ from rerankq.models.local.engines.packed import PackedEngine
 from rerankq.scheduling.jobs import Engine, Prompt, Runner
 from rerankq.scheduling.speed import Speed
 
-# A CPU is near its best from here on, and a live request may have to wait for a whole batch.
+# A CPU is near its best from here on, and a live request may have to wait for a whole batch. A language model
+# gets twice as many, since its weights and the shared heads are read once for each half of a batch.
 CPU_BATCH_TOKENS = 2048
 # A GPU needs large batches to be busy, but a large model gets smaller ones, for the same reason.
 MIN_GPU_BATCH_TOKENS, MAX_GPU_BATCH_TOKENS = 1024, 16_384
@@ -27,13 +28,13 @@ def tuned(
     engine: Engine, device: torch.device, config: ModelConfig, probes: list[Prompt], name: str
 ) -> Runner:
     if device.type == "cpu":
-        batch_tokens = config.batch_tokens or CPU_BATCH_TOKENS
+        batch_tokens = config.batch_tokens or CPU_BATCH_TOKENS * (2 if engine.shares_heads else 1)
         engine = Halves(engine) if torch.get_num_threads() % 2 == 0 else engine
     else:
         batch_tokens = config.batch_tokens or _try_out(engine, device, probes)
     if config.compile and isinstance(engine, PackedEngine) and engine.has_kernel:
         record_graphs(engine, batch_tokens, probes, config.precision)
-    speed = _measure_speed(engine, probes, batch_tokens // 2)
+    speed = _measure_speed(engine, probes, (CPU_BATCH_TOKENS if device.type == "cpu" else batch_tokens) // 2)
     return Runner(engine, batch_tokens, speed, name, probes[0], config.timeout_seconds)
 
 
