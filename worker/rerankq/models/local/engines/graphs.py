@@ -57,12 +57,12 @@ class Graphs:
 
 class Recorder:
     def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def record(self, forward: Replay) -> Replay:
         forward()  # Compiling, and each library's first allocation, cannot be recorded.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             output = forward()
 
         def replay() -> torch.Tensor:

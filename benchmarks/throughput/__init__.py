@@ -1,0 +1,1 @@
+"""Pairs per second on a CPU, beside the peers."""
