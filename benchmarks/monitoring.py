@@ -10,6 +10,7 @@ import tempfile
 import time
 
 from benchmarks import harness
+from benchmarks.targets import Targets
 from rerankq import Reranker
 from rerankq.kafka.responder import Answered
 from rerankq.logs import log_to_stderr
@@ -40,7 +41,7 @@ async def main() -> None:
                 monitor.on_answered(answered)
             costs_us.append((time.perf_counter() - started) / RATE * 1e6)
             await asyncio.sleep(1)
-    targets = harness.Targets()
+    targets = Targets()
     targets.at_most("microseconds a result", statistics.median(costs_us), TARGET_US)
     targets.exit()
 

@@ -8,6 +8,7 @@ from collections import Counter
 from aiokafka import TopicPartition
 
 from benchmarks import harness
+from benchmarks.targets import Targets
 from rerankq import Config, Request, RerankClient
 from rerankq.concurrency import for_each
 from rerankq.kafka import cluster
@@ -69,7 +70,7 @@ async def main() -> None:
         published = await count_results(config)
     sent = callers.statuses.total()
     print(f"pairs/s: {before:.1f} with one worker, {both:.1f} with two, {after:.1f} with one again")
-    targets = harness.Targets()
+    targets = Targets()
     targets.at_least("two workers over one", both / max(before, after), 1.7)
     targets.at_most(f"requests without an ok result, of {sent}", sent - callers.statuses["ok"], 0)
     targets.at_most("repeated results", published - (sent - callers.statuses["lost"]), 0)
