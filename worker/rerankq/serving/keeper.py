@@ -17,6 +17,7 @@ MAX_SILENCE_S = 120
 FIRST_DELAY_S = 0.5
 MAX_DELAY_S = 30
 STEADY_AFTER_S = 60
+# The exit status for an error such as a wrong setting, which another try would not mend.
 COULD_NOT_RUN = 2
 
 
@@ -42,9 +43,7 @@ class Keeper:
                 raise RerankqError(f"worker {self.name} could not start, so all are stopped")
             if time.monotonic() - started > STEADY_AFTER_S:
                 delay_s = FIRST_DELAY_S
-            log.error(
-                "a worker exited, and will restart", worker=self.name, status=status, in_seconds=delay_s
-            )
+            log.error("a worker exited, and will restart", worker=self.name, status=status, delay_s=delay_s)
             self.restarts += 1
             await first_of(stop.wait(), asyncio.sleep(delay_s))
             delay_s = min(2 * delay_s, MAX_DELAY_S)
