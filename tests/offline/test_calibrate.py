@@ -1,6 +1,7 @@
 import asyncio
 
 import numpy as np
+import orjson
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +14,9 @@ from rerankq.offline.calibration.fitting import Fit, HeldOut, Target, calibratio
 from rerankq.ranking.calibration import Calibration
 from tests.support.helpers import order, reranker_with
 from tests.support.judged import FILES, worths_in, write_capitals, write_worths
+
+MINILM_REVISION = "233902d25c440f23af6f7d6e94d2946bac0bee0a"
+MINILM_FINGERPRINT = "e697bcb471ac3ed9a1081ba0b078a9a0688716429a48cf6e211c53901dad5afe"
 
 
 def test_an_overconfident_model_is_put_right():
@@ -54,10 +58,15 @@ def test_the_floor_is_the_best_that_meets_its_target(labelled, measure, wanted):
     assert best == (None if floor is None else (scores >= floor).sum())
 
 
-def test_a_real_model_serves_its_own_calibration_and_refuses_any_other(rerankq, tiny, tmp_path):
+def test_a_real_model_serves_its_own_calibration_and_refuses_any_other(rerankq, tiny, tmp_path, monkeypatch):
     write_capitals()
-    found = rerankq(f"calibrate {FILES} --precision 1 --json")
+    pinned = {"model": DEFAULT_MODEL, "revision": MINILM_REVISION, "precision": "fp32"}
+    with monkeypatch.context() as patch:
+        patch.setenv("RERANKQ_MODELS", orjson.dumps({"default": pinned}).decode())
+        found = rerankq(f"calibrate {FILES} --precision 1 --json")
     assert found["held_out"]["recall"] > 0.9
+    # Users' files hold this, so a release that changes it refuses them all.
+    assert found["calibration"]["fingerprint"] == MINILM_FINGERPRINT
 
     async def rank(model, **stage):
         async with reranker_with(model, {"calibration": "calibration.json", **stage}) as reranker:
@@ -65,7 +74,7 @@ def test_a_real_model_serves_its_own_calibration_and_refuses_any_other(rerankq, 
                 "capital of Mali", ["Mali has goats.", "Bamako is the capital of Mali."]
             )
 
-    result = asyncio.run(rank({"model": DEFAULT_MODEL}))
+    result = asyncio.run(rank(pinned))
     [best] = result.results
     assert (order(result), result.no_evidence) == ([1], False)
     assert best.relevance_score == Calibration.read(tmp_path / "calibration.json").apply(best.scores["model"])

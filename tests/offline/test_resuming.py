@@ -7,6 +7,10 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
+from rerankq import Request
+from rerankq.config.loading import load_config
+from rerankq.offline.running.bench import open_bench
+from rerankq.offline.running.session import Conditions, open_session
 from tests.support.judged import FILES, honest, write_worths
 
 EVAL = f"eval {FILES} --probe-queries 0 --json"
@@ -72,3 +76,14 @@ def test_deadlines_count_only_when_asked(rerankq, configure, settings, fields):
     configure(settings=settings)
     assert rerankq(EVAL)["pipelines"]["default"]["nDCG@10"] == 1
     assert rerankq(f"{EVAL} --deadlines", status=1)["pipelines"]["default"]["nDCG@10"] == 0.5
+
+
+def test_under_deadlines_only_a_whole_outcome_is_reused(server):
+    request = Request(query="q", documents=["worth 0.1", "worth 0.9"], deadline_ms=600_000)
+    reordered = request.model_copy(update={"documents": request.documents[::-1]})
+    with (
+        open_session(Conditions(Path("calls"), deadlines=True)) as session,
+        open_bench(load_config(), session) as bench,
+    ):
+        made, reused, _ = bench.run("default", [request, request, reordered], "test")
+    assert (reused, list(reused.served), len(server.bodies)) == (made, [1, 0], 4)

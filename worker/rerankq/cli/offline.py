@@ -2,6 +2,7 @@
 
 import logging
 import signal
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, NoReturn, Protocol
 
@@ -49,7 +50,7 @@ def evaluate(
     concurrency: shared.Concurrency = 1,
 ) -> None:
     """Measure the quality, cost and robustness of pipelines on judged queries."""
-    with needing_extra("eval", "rerankq eval"):
+    with _starting("eval", extra="eval"):
         from rerankq.offline.evaluation.command import EvalCommand
     from rerankq.config.loading import load_config
     from rerankq.offline.evaluation.gate import Tolerances
@@ -96,7 +97,7 @@ def calibrate(
     """Turn a stage's scores into probabilities of relevance, and fit a floor, on judged queries."""
     if precision is not None and recall is not None:
         raise typer.BadParameter("one floor meets one target: give --precision or --recall")
-    with needing_extra("eval", "rerankq calibrate"):
+    with _starting("calibrate", extra="eval"):
         from rerankq.offline.calibration.command import CalibrateCommand
     from rerankq.config.loading import load_config
     from rerankq.offline.calibration.fitting import Target
@@ -141,7 +142,7 @@ def distill(
     """Train a small cross-encoder to rank as a pipeline does."""
     if (file is None) == (sample is None):
         raise typer.BadParameter("give either FILE or --sample")
-    with needing_extra("distill", "rerankq distill"):
+    with _starting("distill", extra="distill"):
         from rerankq.offline.distillation.command import DistillCommand
     from rerankq.config.loading import load_config
     from rerankq.config.models import DEFAULT_MODEL
@@ -168,13 +169,19 @@ class _Command(Protocol):
     def run(self, config: "Config", session: "Session") -> None: ...
 
 
+def _starting(name: str, extra: str) -> AbstractContextManager[None]:
+    """Wraps a command's first import, since libraries read their settings as they load."""
+    from rerankq.cli.process import configure
+
+    configure(logging.WARNING)
+    return needing_extra(extra, name)
+
+
 def _run(
     command: _Command, config: "Config", store: Path | None, fresh: bool, deadlines: bool, concurrency: int
 ) -> NoReturn:
-    from rerankq.logs import log_to_stderr
     from rerankq.offline.running.session import Conditions, open_session
 
-    log_to_stderr(logging.WARNING)
     # SIGTERM does as Ctrl-C does, even in the background, so that the answers in hand are kept.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))

@@ -24,6 +24,7 @@ def teach(
     bench: Bench, pipeline: str, split: Split, judged: Collection | None, report: Callable[[str], None]
 ) -> Lessons:
     """`report` is told how well the teacher agrees with `judged`, before any other call is paid for."""
+    # By identity, since the ids of live traffic may repeat.
     known: dict[int, Outcome] = {}
 
     def outcomes_of(requests: list[Request], activity: str) -> list[Outcome]:

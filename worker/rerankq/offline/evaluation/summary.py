@@ -55,7 +55,7 @@ def tables(evaluation: Evaluation) -> list[Table]:
         f"gap is {yardstick.recall} less {yardstick.hit}, and falls below 0 where queries have many relevant "
         f"documents. missed is the share of queries with one in the pool, but none in the top {yardstick.k}.",
     )
-    metrics = [NDCG, "MRR", yardstick.hit]
+    metrics = NDCG, "MRR", yardstick.hit
     changes = Table(
         "Change, with paired 95% intervals",
         ["", *metrics],

@@ -4,7 +4,6 @@ import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Literal
 
 import orjson
@@ -37,11 +36,10 @@ def training_queries(models: Iterable[ModelConfig]) -> set[str]:
 
 
 def _training_queries(model: ModelConfig) -> list[str]:
-    from transformers.utils.hub import cached_file  # Slow to import, and not needed for servers.
+    from rerankq.models.local.checkpoints import Checkpoint  # Loads torch, which servers do not need.
 
     try:
-        path = Path(str(cached_file(model.model, "config.json", revision=model.revision)))
-        record = orjson.loads(path.read_bytes()).get(CONFIG_KEY)
+        record = getattr(Checkpoint.open(model.model, model.revision).config, CONFIG_KEY, None)
         return Provenance.parse(orjson.dumps(record).decode()).training_queries if record else []
-    except (OSError, ValueError) as error:
+    except (ModelError, OSError, ValueError) as error:
         raise ModelError(f"cannot use the model {model.model}: {' '.join(str(error).split())}") from error
