@@ -55,16 +55,16 @@ def refuse(name: str) -> tuple[str, float]:
 async def cost(
     reranker: Reranker, documents: int, document_repeats: int, query_repeats: int
 ) -> tuple[float, int]:
-    """Seconds, and the peak of Python's and NumPy's heaps. A model's memory goes by its batch size."""
+    """CPU seconds, and the peak of Python's and NumPy's heaps. A model's memory goes by its batch size."""
     texts = [f"{number} {IRRELEVANT * document_repeats}" for number in range(documents)]
     raw = Request(query=f"{QUERY} " * query_repeats, documents=texts).to_json()
 
     async def answer() -> float:
-        started = time.perf_counter()
+        started = time.process_time()
         result = await reranker.submit(decode(raw, 0, Limits()))
         result.to_json()
         assert result.status == "ok", result
-        return time.perf_counter() - started
+        return time.process_time() - started
 
     seconds = min([await answer() for _ in range(3)])
     tracemalloc.start()
@@ -75,7 +75,7 @@ async def cost(
 
 
 async def scaling(targets: Targets) -> None:
-    config = Config(cache={"enabled": False}, models={"default": {"token_cache_bytes": 0}})
+    config = Config(cache={"enabled": False}, models={"default": {"cached_words": 0}})
     async with Reranker(config) as reranker:
         usual = await cost(reranker, **USUAL)
         for size in USUAL:

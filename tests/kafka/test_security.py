@@ -17,6 +17,7 @@ from benchmarks.harness import own_topics
 from rerankq import Config, RerankClient
 from rerankq.config.loading import load_config
 from rerankq.errors import BrokerError, ConfigError
+from rerankq.kafka import cluster, committer
 from rerankq.kafka.local.broker import HOST, LocalBroker, free_port
 from rerankq.kafka.worker import Worker
 from tests.support.commands import get, started, until_ready
@@ -212,13 +213,19 @@ async def test_a_worker_process_shows_no_secret_and_listens_only_on_loopback(con
     assert not re.search(f"hunter2|{KEY}", result.model_dump_json() + metrics + log.decode())
 
 
-async def test_a_worker_is_not_ready_while_the_broker_is_silent(secured, config_for):
-    config = config_for("TLS", **TRUST, session_timeout_ms=1000)
-    async with running_worker(config, GatedRanker()) as worker:
-        await eventually(lambda: worker.is_ready)
-        secured.broker._process.send_signal(signal.SIGSTOP)
-        try:
+async def test_a_worker_is_not_ready_while_the_broker_is_silent_and_can_still_stop(
+    secured, config_for, monkeypatch
+):
+    config, jvm = config_for("TLS", **TRUST, session_timeout_ms=1000), secured.broker._process
+    try:
+        async with running_worker(config, GatedRanker()) as worker:
+            await eventually(lambda: worker.is_ready)
+            jvm.send_signal(signal.SIGSTOP)
             await eventually(lambda: not worker.is_ready)
-        finally:
-            secured.broker._process.send_signal(signal.SIGCONT)
-        await eventually(lambda: worker.is_ready)
+            jvm.send_signal(signal.SIGCONT)
+            await eventually(lambda: worker.is_ready)
+            monkeypatch.setattr(committer, "TIMEOUT_S", 0.1)
+            monkeypatch.setattr(cluster, "CLOSE_TIMEOUT_S", 0.1)
+            jvm.send_signal(signal.SIGSTOP)
+    finally:
+        jvm.send_signal(signal.SIGCONT)

@@ -116,6 +116,17 @@ async def test_a_rebalance_hands_unfinished_records_over_and_repeats_no_result(c
     assert ids(await await_results(config, 4)) == ["0-quick", "0-slow", "1-quick", "1-slow"]
 
 
+async def test_a_worker_with_no_partition_is_ready_and_takes_over(config, ranker):
+    config.kafka.partitions = 1
+    async with contextlib.AsyncExitStack() as spare_lives:
+        async with running_worker(config, GatedRanker()) as first:
+            spare = await spare_lives.enter_async_context(running_worker(config, ranker))
+            assert (first.is_ready, spare.is_ready) == (True, True)
+        await produce(config, body(0))
+        await await_commit(config, 1)
+    assert ranker.seen == [0]
+
+
 @pytest.mark.parametrize("limit", [{"max_in_flight": 3}, {"max_in_flight_bytes": 3 * len(body(0, "slow"))}])
 async def test_backpressure(config, ranker, limit):
     config.worker = config.worker.model_copy(update=limit)
