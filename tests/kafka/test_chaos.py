@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from benchmarks.chaos.deployment import Deployment
-from benchmarks.chaos.faults import CLEAN, ROUGH, sigkill
+from benchmarks.chaos.deployment import SLOW, Deployment, judge
+from benchmarks.chaos.faults import CLEAN, ROUGH, redis_dies, sigkill
 from benchmarks.chaos.run import SHORT_SESSION, run
 from rerankq.kafka.local.broker import LocalBroker
 
@@ -30,7 +30,9 @@ async def test_clean_faults_lose_and_repeat_nothing(broker):
 
 async def test_the_audit_fails_a_worker_that_commits_too_early(broker):
     async with Deployment(broker, ["-m", "benchmarks.chaos.hasty_worker"], **SHORT_SESSION) as deployment:
-        report = await run(deployment, [sigkill], 300, random.Random(0))
+        # Slow requests hang, and the first fault leaves time for a commit before the kill.
+        deployment.server.script = lambda prompt: None if SLOW in prompt else judge(prompt)
+        report = await run(deployment, [redis_dies, sigkill], 500, random.Random(0))
     assert report.committed_early
     assert report.missing
 

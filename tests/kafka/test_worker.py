@@ -179,8 +179,9 @@ async def test_a_worker_whose_kafka_client_has_died_ends(config, ranker, monkeyp
 
     monkeypatch.setattr(cluster, "check_alive", break_and_check)
     await (worker := Worker(config)).create_topics()
-    with pytest.RaisesGroup(pytest.RaisesExc(BrokerError, match="client has failed"), flatten_subgroups=True):
+    with pytest.raises(ExceptionGroup) as raised:
         await worker.run(ranker, asyncio.Event())
+    assert raised.group_contains(BrokerError, match="client has failed")
 
 
 async def test_lag_counts_records_in_flight_and_those_that_a_full_worker_has_not_fetched(config, ranker):
