@@ -35,6 +35,11 @@ def commands_shown():
     return re.findall(r"(?:^|[ /])rerankq ([^#|>\n]+)", script, re.MULTILINE)
 
 
+def anchors(text):
+    headings = re.findall("^#+ (.*)", text, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("example", examples("toml"))
 def test_configurations_load(example, tmp_path):
     (path := tmp_path / "rerankq.toml").write_text(example)
@@ -63,6 +68,14 @@ def test_commands_parse(line):
     name, *arguments = shlex.split(line)
     _, left_over, _ = COMMANDS[name].make_parser(typer.Context(COMMANDS[name])).parse_args(arguments)
     assert left_over == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = (page.parent / file).resolve() if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target.read_text()), f"{file}#{anchor}"
 
 
 async def test_programs_run_and_the_request_in_the_readme_gets_the_result_shown(config):
