@@ -13,7 +13,7 @@ from benchmarks import harness
 from benchmarks.targets import Targets
 from rerankq import Config, Reranker
 from rerankq.models.local.engines.packed import PackedEngine
-from rerankq.models.local.prompts import token_ids
+from rerankq.models.local.text.prompts import token_ids
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -12,7 +12,7 @@ from rerankq.models.local.devices import GPU_SWITCH_INTERVAL_S
 from rerankq.models.local.engines.packed import PackedEngine
 from rerankq.models.local.engines.packing import Layout
 from rerankq.models.local.engines.plans import Shape
-from rerankq.models.local.plain_text import PlainText, Slot
+from rerankq.models.local.text.plain_text import PlainText, Slot
 
 FILL, TOKENS = PlainText.fill, {}
 

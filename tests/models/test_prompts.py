@@ -8,11 +8,11 @@ from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer
 
 from rerankq.errors import ModelError
-from rerankq.models.local.plain_text import PlainText, control_tokens
-from rerankq.models.local.prompts import Prompter, Tokenizing, token_ids
+from rerankq.models.local.text.plain_text import PlainText, control_tokens
+from rerankq.models.local.text.prompts import Prompter, Tokenizing, token_ids
 from rerankq.models.profiles import PROFILES
 from rerankq.models.user_text import PLACEHOLDER
-from rerankq.scheduling.jobs import Reading
+from rerankq.scheduling.engine import Reading
 from tests.support.helpers import question
 from tests.support.texts import LONG, QUERY, RELEVANT, TOO_LONG
 from tests.support.tiny_models import FLAN_T5, MINILM, MULTILINGUAL, SMOLLM2, chat_prompt

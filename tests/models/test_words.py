@@ -5,8 +5,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from rerankq.models.local.plain_text import PlainText, Slot
-from rerankq.models.local.words import Words
+from rerankq.models.local.text.plain_text import PlainText, Slot
+from rerankq.models.local.text.words import Words
 from tests.support.tiny_models import MINILM, MULTILINGUAL, SMOLLM2
 
 PIECES = [

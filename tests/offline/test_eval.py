@@ -141,11 +141,11 @@ class TestGate:
     def test_a_model_that_changes_under_the_same_name_is_caught(self, rerankq, server, script, cause):
         assert "No drift" in rerankq(self.GATED)
         server.script = script
-        assert f"DRIFT in pipeline 'default': {cause}" in rerankq(self.GATED, status=3)
+        assert f"DRIFT in pipeline 'default': {cause}" in rerankq(self.GATED, status=4)
 
     def test_a_renamed_pipeline_does_not_pass_unchecked(self, rerankq, configure):
         configure(renamed=[{}])
-        assert len(rerankq(f"{self.GATED} --json", status=3)["drift"]) == 2
+        assert len(rerankq(f"{self.GATED} --json", status=4)["drift"]) == 2
 
     def test_other_data_is_refused(self, rerankq):
         with pytest.raises(RerankqError, match="saved from other requests"):

@@ -9,7 +9,8 @@ import pytest
 
 from rerankq.ranking.protocol import Urgency
 from rerankq.scheduling.batching import fill_batch
-from rerankq.scheduling.jobs import Job, Prompt, Runner, Traffic
+from rerankq.scheduling.engine import Prompt
+from rerankq.scheduling.jobs import Job, Runner, Traffic
 from rerankq.scheduling.lanes import Lanes
 from rerankq.scheduling.speed import Speed
 

@@ -6,7 +6,8 @@ import pytest
 
 from rerankq.errors import DeviceError
 from rerankq.ranking.protocol import Urgency
-from rerankq.scheduling.jobs import Job, Prompt, Runner, Traffic
+from rerankq.scheduling.engine import Prompt
+from rerankq.scheduling.jobs import Job, Runner, Traffic
 from rerankq.scheduling.scheduler import Schedulers
 from tests.support.helpers import eventually
 

@@ -4,10 +4,10 @@ import logging
 import sys
 import traceback
 from contextvars import ContextVar
+from functools import partial
+from typing import cast
 
 import orjson
-import structlog
-from structlog.typing import EventDict
 
 MAX_ID_CHARACTERS = 200
 
@@ -22,22 +22,27 @@ def loggable(id: str | int | None) -> str | int | None:
     return str(id)[:MAX_ID_CHARACTERS]
 
 
-def _add_request_id(_logger: object, _method: str, event: EventDict) -> EventDict:
-    if (id := event.get("request_id", request_id.get())) is not None:
-        event["request_id"] = loggable(id)
-    return event
+def _write(level: int, event: str, **fields: object) -> None:
+    if (id := fields.get("request_id", request_id.get())) is not None:
+        fields["request_id"] = loggable(cast(str | int, id))
+    logging.getLogger("rerankq").log(level, event, extra=fields, stacklevel=2)
 
 
-log: structlog.stdlib.BoundLogger = structlog.wrap_logger(
-    logging.getLogger("rerankq"),
-    processors=[structlog.stdlib.filter_by_level, _add_request_id, structlog.stdlib.render_to_log_kwargs],
-    wrapper_class=structlog.stdlib.BoundLogger,
-    cache_logger_on_first_use=True,
-)
+class _Log:
+    """Each takes what happened, and its details by name."""
+
+    info = staticmethod(partial(_write, logging.INFO))
+    warning = staticmethod(partial(_write, logging.WARNING))
+    error = staticmethod(partial(_write, logging.ERROR))
+
+
+log = _Log()
 
 
 def log_to_stderr(level: int, **fields: str) -> None:
     """Write readable lines to a terminal, and JSON lines to anything else. Each line has `fields`."""
+    import structlog  # Here, since it would add a fifth to the time that importing the client takes.
+
     renderer: structlog.typing.Processor = (
         # Quoted, so that an id cannot hold a control sequence for the terminal.
         structlog.dev.ConsoleRenderer(repr_native_str=True)

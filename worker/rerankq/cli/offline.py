@@ -36,7 +36,7 @@ def evaluate(
     report: Annotated[Path | None, typer.Option(help="Write an HTML page.")] = None,
     runs: Annotated[Path | None, typer.Option(help="Write TREC runs into this folder.")] = None,
     save_baseline: Annotated[Path | None, gate("Save the results, to compare with later.")] = None,
-    baseline: Annotated[Path | None, gate("Exit 3 on drift from this. Implies --fresh.")] = None,
+    baseline: Annotated[Path | None, gate("Exit 4 on drift from this. Implies --fresh.")] = None,
     tolerance: Annotated[float, gate("The drift allowed in metrics and scores.", min=0)] = 0.01,
     probe_tolerance: Annotated[float, gate("The drift allowed in probes.", min=0)] = 0.05,
     corpus: shared.Corpus = None,

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
+import uvloop
+
 from rerankq.logs import log_to_stderr
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -25,7 +27,7 @@ def run(command: Coroutine[Any, Any, T]) -> T:
 
     configure(logging.WARNING)
     try:
-        return asyncio.run(cancellable())
+        return uvloop.run(cancellable())
     except asyncio.CancelledError:
         sys.exit(128 + signal.SIGINT)
 
@@ -39,7 +41,7 @@ def run_service(service: Callable[[asyncio.Event], Awaitable[None]], **log_field
         await service(stop)
 
     configure(logging.INFO, **log_fields)
-    asyncio.run(stoppable())
+    uvloop.run(stoppable())
 
 
 def configure(level: int, **log_fields: str) -> None:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 _BRACKETED = re.compile(r"\[ ?(\d{1,3}|[A-Z]) ?\]")
 _CHAIN = re.compile(rf"{_BRACKETED.pattern}(?:\s*+[>,=]?\s*+{_BRACKETED.pattern})+")
@@ -28,6 +28,11 @@ class Permutation(NamedTuple):
     named: int
     """How many of them the reply named. With none, it was unusable."""
     repaired: bool
+
+    @classmethod
+    def starting_with(cls, named: list[int], count: int, *, repaired: bool) -> Self:
+        """The places that are missing follow in their old order."""
+        return cls(named + sorted(set(range(count)) - set(named)), len(named), repaired)
 
     def weights(self) -> list[float]:
         return [-CERTAIN * self.order.index(place) for place in range(len(self.order))]
@@ -76,8 +81,7 @@ def parse_choice(reply: str, labels: Sequence[str], *, is_cut_off: bool = False)
 def _completed(written: list[str], labels: Sequence[str], wanted: int) -> Permutation:
     places = {label: place for place, label in enumerate(labels)}
     named = list(dict.fromkeys(places[label] for label in written if label in places))
-    missing = sorted(set(places.values()) - set(named))
-    return Permutation(named + missing, len(named), repaired=not len(written) == len(named) == wanted)
+    return Permutation.starting_with(named, len(labels), repaired=not len(written) == len(named) == wanted)
 
 
 def parse_decimal(reply: str, *, is_cut_off: bool = False) -> tuple[float | None, bool]:

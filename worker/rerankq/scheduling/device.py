@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from rerankq.errors import DeviceError
 from rerankq.logs import log, without_message
-from rerankq.scheduling.jobs import Prompt, Runner
+from rerankq.scheduling.engine import Prompt
+from rerankq.scheduling.jobs import Runner
 
 # A pass is stuck once it has taken this many times its prediction, and also its model's time-out.
 STUCK_FACTOR = 20

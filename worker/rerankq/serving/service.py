@@ -16,6 +16,9 @@ from rerankq.monitoring.http import serve_http
 from rerankq.monitoring.monitor import Monitor
 from rerankq.reranker import Reranker
 
+# With Python's 700, and hundreds of requests in flight, collecting took a fifth of the event loop's time.
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
 
 class Service:
     def __init__(self, config: Config) -> None:
@@ -63,6 +66,8 @@ class Service:
         # Otherwise each full collection would walk all of torch's objects while deadlines pass.
         gc.freeze()
         resources.callback(gc.unfreeze)
+        resources.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
         return reranker
 
 

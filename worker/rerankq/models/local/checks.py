@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 
 from rerankq.errors import ModelError
-from rerankq.models.local.answers import reading_of
-from rerankq.models.local.prompts import Prompter, token_ids
+from rerankq.models.local.text.answers import reading_of
+from rerankq.models.local.text.prompts import Prompter, token_ids
 from rerankq.models.user_text import PLACEHOLDER
 from rerankq.ranking.asking import IRRELEVANT, PLAIN_QUESTION, RELEVANT
-from rerankq.scheduling.jobs import TOKEN_BYTES, Engine, Memory, Prompt, Reading
+from rerankq.scheduling.engine import TOKEN_BYTES, Engine, Memory, Prompt, Reading
 
 LONG = " ".join(
     f"On day {day} the barge carried {day * 7} sacks of grain down the river." for day in range(60)

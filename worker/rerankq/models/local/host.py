@@ -9,10 +9,11 @@ from rerankq.config import ModelConfig
 from rerankq.models.fingerprints import fingerprint
 from rerankq.models.local import checks
 from rerankq.models.local.loading import LoadedModel
-from rerankq.models.local.prompts import Prompter
+from rerankq.models.local.text.prompts import Prompter
 from rerankq.prompt_formats import PromptFormat
 from rerankq.ranking.protocol import Passage, Urgency
-from rerankq.scheduling.jobs import Job, Prompt, Traffic
+from rerankq.scheduling.engine import Prompt
+from rerankq.scheduling.jobs import Job, Traffic
 from rerankq.scheduling.scheduler import Scheduler
 from rerankq.scheduling.slots import Slots
 

@@ -5,14 +5,15 @@ import math
 
 from rerankq.config import StageConfig
 from rerankq.errors import ModelError
-from rerankq.models.local.answers import reading_of, spellings
 from rerankq.models.local.host import SLICE_PROMPTS, Host, traffic_of
+from rerankq.models.local.text.answers import reading_of, spellings
 from rerankq.models.local.writing import AFTER_LABEL, write_ranking
 from rerankq.models.profiles import format_for_stage
 from rerankq.prompt_formats import REPLY_TOKENS_PER_LABEL
 from rerankq.ranking.protocol import Comparison, Passage, Scoresheet
 from rerankq.ranking.replies import Permutation
-from rerankq.scheduling.jobs import Memory, Pair, Prompt, Traffic, as_bytes
+from rerankq.scheduling.engine import Memory, Prompt, as_bytes
+from rerankq.scheduling.jobs import Pair, Traffic
 
 STEPS_PER_LABEL = 1.3
 
@@ -105,11 +106,10 @@ class LocalJudge:
             sheet.calls += bool(memory.tokens)
             if order:
                 # The best come first, so a reply that was stopped early is still worth having.
-                missing = [place for place in range(count) if place not in order]
-                comparison.weights = Permutation(order + missing, len(order), was_steered).weights()
+                comparison.weights = Permutation.starting_with(order, count, repaired=was_steered).weights()
                 sheet.replies += 1
                 sheet.repaired += was_steered
-                sheet.failure = sheet.failure or ("deadline" if missing else None)
+                sheet.failure = sheet.failure or ("deadline" if len(order) < count else None)
 
 
 def _finite_logits(pair: Pair, sheet: Scoresheet) -> list[float] | None:

@@ -18,13 +18,14 @@ from rerankq.models.local.engines.architectures import PACKABLE, architecture_of
 from rerankq.models.local.engines.packed import PackedEngine
 from rerankq.models.local.engines.padded import PaddedEngine
 from rerankq.models.local.engines.quantized import QUANTIZED, quantize
-from rerankq.models.local.plain_text import PlainText
-from rerankq.models.local.prompts import Prompter, Tokenizing
+from rerankq.models.local.text.plain_text import PlainText
+from rerankq.models.local.text.prompts import Prompter, Tokenizing
 from rerankq.models.local.tuning import tuned
 from rerankq.models.profiles import choose_profile
 from rerankq.models.scripts import Literacy
 from rerankq.prompt_formats import Profile
-from rerankq.scheduling.jobs import Engine, Prompt, Runner
+from rerankq.scheduling.engine import Engine, Prompt
+from rerankq.scheduling.jobs import Runner
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable
 
 from rerankq.config import StageConfig
-from rerankq.models.local.answers import reading_of
 from rerankq.models.local.host import CHARACTERS_PER_TOKEN, SLICE_PROMPTS, Host, traffic_of
-from rerankq.models.local.prompts import Frame, Prompts
+from rerankq.models.local.text.answers import reading_of
+from rerankq.models.local.text.prompts import Frame, Prompts
 from rerankq.models.profiles import format_for_stage
 from rerankq.ranking.protocol import Passage, Score, Scoresheet
 from rerankq.scheduling.jobs import Job

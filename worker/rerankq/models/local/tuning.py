@@ -10,7 +10,8 @@ from rerankq.logs import log
 from rerankq.models.local import checks
 from rerankq.models.local.engines.halves import Halves
 from rerankq.models.local.engines.packed import PackedEngine
-from rerankq.scheduling.jobs import Engine, Prompt, Runner
+from rerankq.scheduling.engine import Engine, Prompt
+from rerankq.scheduling.jobs import Runner
 from rerankq.scheduling.speed import Speed
 
 # A CPU is near its best from here on, and a live request may have to wait for a whole batch. A language model

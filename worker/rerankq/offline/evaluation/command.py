@@ -21,7 +21,7 @@ from rerankq.offline.running.bench import Bench, open_bench, with_pipelines
 from rerankq.offline.running.session import Session
 from rerankq.stored import write_lines
 
-EXIT_DRIFT = 3
+EXIT_DRIFT = 4
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import torch
 
-from rerankq.scheduling.jobs import Engine, Prompt
+from rerankq.scheduling.engine import Engine, Prompt
 
 # Past this, the larger half takes longer than the whole would.
 MAX_SHARE = 0.54
@@ -23,7 +23,7 @@ class Halves:
         self._threads = [ThreadPoolExecutor(1, "half") for _ in range(2)]
         count = torch.get_num_threads()
         for thread in self._threads:
-            thread.submit(_use_threads, count // 2).result()
+            thread.submit(_use_threads, max(count // 2, 1)).result()
         # The last call anywhere also sets the number that new threads start with.
         torch.set_num_threads(count)
 

@@ -22,7 +22,7 @@ from rerankq.models.local.engines.packing import (
 )
 from rerankq.models.local.engines.plans import Packed, Plan, Shape
 from rerankq.models.local.engines.transfers import download, upload
-from rerankq.scheduling.jobs import Prompt
+from rerankq.scheduling.engine import Prompt
 
 
 class PackedEngine:

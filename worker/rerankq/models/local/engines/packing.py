@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from rerankq.scheduling.jobs import TOKEN_BYTES, Memory, Prompt
+from rerankq.scheduling.engine import TOKEN_BYTES, Memory, Prompt
 
 Integers = npt.NDArray[np.int64]
 

@@ -8,8 +8,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from rerankq.models.local.engines.architectures import token_types
-from rerankq.models.local.prompts import token_ids
-from rerankq.scheduling.jobs import Memory, Prompt, Reading
+from rerankq.models.local.text.prompts import token_ids
+from rerankq.scheduling.engine import Memory, Prompt, Reading
 
 # A new pass is started rather than pad a prompt by more than this share.
 MAX_PADDING = 0.12

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rerankq.models.local.engines.packing import Integers, Layout, Segment, count_within
-from rerankq.scheduling.jobs import Memory
+from rerankq.scheduling.engine import Memory
 
 BLOCK_TOKENS = 64
 BLOCK_FIELDS = len(Segment._fields) + 1

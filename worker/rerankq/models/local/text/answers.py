@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from rerankq.errors import ModelError
-from rerankq.models.local.prompts import Prompter
-from rerankq.scheduling.jobs import Reading
+from rerankq.models.local.text.prompts import Prompter
+from rerankq.scheduling.engine import Reading
 
 
 def spellings(prompter: Prompter, answers: Sequence[str], *, check: bool = True) -> list[tuple[int, ...]]:

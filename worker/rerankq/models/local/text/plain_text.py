@@ -7,8 +7,8 @@ from itertools import takewhile
 
 from tokenizers import Tokenizer
 
-from rerankq.models.local.words import Words, takes_words_alone
-from rerankq.scheduling.jobs import TOKEN_BYTES, as_bytes, as_ids
+from rerankq.models.local.text.words import Words, takes_words_alone
+from rerankq.scheduling.engine import TOKEN_BYTES, as_bytes, as_ids
 
 # The first try at cutting a long text. Texts with longer tokens are tried again with more.
 CHARACTERS_PER_TOKEN = 6

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rerankq.errors import ModelError
-from rerankq.models.local.plain_text import PlainText, Slot
-from rerankq.models.local.templates import Template, compile_template, pair_layout
+from rerankq.models.local.text.plain_text import PlainText, Slot
+from rerankq.models.local.text.templates import Template, compile_template, pair_layout
 from rerankq.models.user_text import (
     MIN_PASSAGE_TOKENS,
     chunk_starts,
@@ -18,7 +18,7 @@ from rerankq.models.user_text import (
 )
 from rerankq.prompt_formats import REPLY_TOKENS_PER_LABEL, PromptFormat
 from rerankq.ranking.protocol import Question
-from rerankq.scheduling.jobs import TOKEN_BYTES, Prompt, Reading, as_bytes, as_ids
+from rerankq.scheduling.engine import TOKEN_BYTES, Prompt, Reading, as_bytes, as_ids
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from rerankq.errors import ModelError
-from rerankq.models.local.plain_text import PlainText, Slot
+from rerankq.models.local.text.plain_text import PlainText, Slot
 from rerankq.models.user_text import PLACEHOLDER
 from rerankq.prompt_formats import PromptFormat
 

@@ -1,0 +1,1 @@
+"""From templates and users' text to token ids."""

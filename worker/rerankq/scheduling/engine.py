@@ -1,0 +1,75 @@
+"""What the scheduler asks of a model on a device: prompts in, logits out."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+TOKEN_BYTES = 4
+
+
+def as_bytes(ids: Iterable[int]) -> bytes:
+    return array("i", ids).tobytes()
+
+
+def as_ids(tokens: bytes) -> list[int]:
+    return array("i", tokens).tolist()
+
+
+class Reading(NamedTuple):
+    """What to read from a language model. A classifier just gives its labels' logits."""
+
+    answer_ids: tuple[int, ...] = ()
+    """The tokens whose logits are wanted."""
+    reply_ids: tuple[int, ...] = ()
+    """What an encoder-decoder has already written of its reply."""
+
+
+@dataclass(slots=True, eq=False)
+class Memory:
+    """What an engine keeps between the steps of a reply that is being written."""
+
+    capacity: int
+    """The most tokens that it will have to hold."""
+    tokens: int = 0
+    favourite: int | None = None
+    """The token that the model would write next, given a free choice."""
+    state: dict[object, Any] = field(default_factory=dict)
+
+    def advance(self, step: "Prompt", favourite: int) -> None:
+        self.tokens += step.tokens
+        self.favourite = favourite
+
+
+class Prompt(NamedTuple):
+    """A model's input as 32-bit token ids in bytes, which are compact, hashable and quick to join."""
+
+    head: bytes
+    """The part up to the passage, which is the same for all of a query's prompts."""
+    tail: bytes
+    reading: Reading = Reading()
+    memory: Memory | None = None
+    """Set on a step of a reply. The tokens then continue those that it holds."""
+
+    @property
+    def tokens(self) -> int:
+        return self.head_tokens + self.tail_tokens
+
+    @property
+    def head_tokens(self) -> int:
+        return len(self.head) // TOKEN_BYTES
+
+    @property
+    def tail_tokens(self) -> int:
+        return len(self.tail) // TOKEN_BYTES
+
+
+class Engine(Protocol):
+    """A model on a device."""
+
+    @property
+    def shares_heads(self) -> bool:
+        """Whether neighbouring prompts with the same head pay for it once."""
+
+    def run(self, prompts: Sequence[Prompt]) -> list[list[float]]:
+        """One forward pass, giving the logits that each prompt asks for. Blocks."""
