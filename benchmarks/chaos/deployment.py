@@ -71,8 +71,15 @@ class Deployment:
             self._resources = resources.pop_all()
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure:
+            self.print_logs()
         await self._resources.aclose()
+
+    def print_logs(self) -> None:
+        for log in self._logs.iterdir():
+            events = [line for line in log.read_text().splitlines() if '"answered"' not in line]
+            print(f"The end of a worker's log, {log.name}:", *events[-10:], sep="\n", file=sys.stderr)
 
     async def start_redis(self) -> None:
         options = ["--bind", HOST, "--port", str(self._redis_port), "--save", ""]

@@ -18,7 +18,8 @@ from rerankq.kafka.retrying import persistently
 from tests.support.texts import IRRELEVANT, QUERY, RELEVANT
 
 SECONDS = CLEAN | ROUGH
-HEALING_TIMEOUT_S = 120
+HEALING_TIMEOUT_S = 60
+FAULT_TIMEOUT_S = 120
 SHORT_SESSION = {"session_timeout_ms": 3000}
 
 
@@ -61,8 +62,9 @@ async def run(
                 send_steadily(producer, config.kafka.requests_topic, load, SECONDS[fault])
             )
             await asyncio.sleep(chance.uniform(0.3, 1))
-            await fault(deployment)
-            audit.acknowledged |= await sending
+            async with asyncio.timeout(FAULT_TIMEOUT_S):
+                await fault(deployment)
+                audit.acknowledged |= await sending
         is_over.set()
         await watching
         give_up_at = time.monotonic() + HEALING_TIMEOUT_S
@@ -70,6 +72,8 @@ async def run(
             if not (await persistently("audit", audit.inspect)).lag:
                 break
             await asyncio.sleep(0.2)
+        else:
+            deployment.print_logs()
         # A duplicate could still be on its way, until the worker has gone.
-        await deployment.end_oldest_worker()
+        await asyncio.wait_for(deployment.end_oldest_worker(), FAULT_TIMEOUT_S)
         return await audit.inspect()
