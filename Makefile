@@ -8,8 +8,9 @@ install: .venv/.installed
 demo: .venv/.installed
 	@$(BIN)/rerankq demo
 
+# Two processes, since many tests wait for Kafka. Idle threads must then sleep, not spin.
 test: .venv/.dev-installed
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ import psutil
 from benchmarks.chaos.deployment import Deployment, local_broker
 from benchmarks.targets import Targets
 from rerankq import Request
-from rerankq.kafka import cluster
+from rerankq.kafka.connection import cluster
 from rerankq.kafka.local.broker import LocalBroker
 from tests.support.texts import IRRELEVANT, QUERY
 

@@ -124,15 +124,19 @@ async def worker_process(
             sys.executable, *program, env=environment(settings), stderr=log
         )
         try:
-            while "worker ready" not in (lines := await asyncio.to_thread(Path(log.name).read_text)):
-                if process.returncode is not None:
-                    raise SystemExit(f"the worker did not start:\n{lines}")
-                await asyncio.sleep(0.2)
+            await until_ready(process, Path(log.name))
             yield Config(**settings), process.pid
         finally:
             with contextlib.suppress(ProcessLookupError):
                 process.terminate()
             await process.wait()
+
+
+async def until_ready(worker: asyncio.subprocess.Process, log: Path) -> None:
+    while "worker ready" not in (lines := await asyncio.to_thread(log.read_text)):
+        if worker.returncode is not None:
+            raise RuntimeError(f"a worker did not start:\n{lines}")
+        await asyncio.sleep(0.1)
 
 
 async def timed(call: Awaitable[Result]) -> tuple[Result, float]:

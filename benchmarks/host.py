@@ -20,7 +20,7 @@ from benchmarks.measures import pairs_of
 from benchmarks.targets import Targets
 from rerankq import Config, Request, RerankClient, Result
 from rerankq.config.models import DEFAULT_MODEL
-from rerankq.kafka import cluster
+from rerankq.kafka.connection import cluster
 
 DOCUMENTS = 30
 ROUNDS = 3

@@ -8,7 +8,7 @@ from benchmarks import harness
 from benchmarks.harness import Collection, changed
 from benchmarks.targets import Targets, ms, percentile
 from rerankq import Config, Request, RerankClient
-from rerankq.kafka import cluster
+from rerankq.kafka.connection import cluster
 from rerankq.models.local.tuning import CPU_BATCH_TOKENS
 
 BULK_BACKLOG = 100_000

@@ -11,7 +11,7 @@ from benchmarks import harness
 from benchmarks.targets import Targets
 from rerankq import Config, Request, RerankClient
 from rerankq.concurrency import for_each
-from rerankq.kafka import cluster
+from rerankq.kafka.connection import cluster
 
 IN_FLIGHT = 64
 DOCUMENTS = 5

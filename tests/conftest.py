@@ -1,6 +1,4 @@
 import asyncio
-import os
-import shutil
 
 import pytest
 import torch
@@ -18,8 +16,6 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    if item.get_closest_marker("redis") and not shutil.which("redis-server") and not os.environ.get("CI"):
-        pytest.skip("needs redis-server")
 
 
 @pytest.fixture(scope="session")

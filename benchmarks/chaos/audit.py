@@ -10,7 +10,7 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
 from rerankq import Config, Result
-from rerankq.kafka.notes import Checkpoint, Note
+from rerankq.kafka.committing.notes import Checkpoint, Note
 
 INTERVAL_S = 0.2
 INSPECTION_TIMEOUT_S = 5

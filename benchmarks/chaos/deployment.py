@@ -99,10 +99,7 @@ class Deployment:
                 sys.executable, *self._program, env=harness.environment(settings), stderr=log
             )
         self.workers.append(worker)
-        while "worker ready" not in (lines := await asyncio.to_thread(Path(log.name).read_text)):
-            if worker.returncode is not None:
-                raise RuntimeError(f"a worker did not start:\n{lines}")
-            await asyncio.sleep(0.1)
+        await harness.until_ready(worker, Path(log.name))
 
     async def end_oldest_worker(self, how: signal.Signals = signal.SIGTERM) -> None:
         worker = self.workers[0]

@@ -8,7 +8,7 @@ from functools import partial
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from benchmarks.chaos.deployment import Deployment
-from rerankq.kafka import cluster
+from rerankq.kafka.connection import cluster
 
 OUTAGE_S = 1.5
 

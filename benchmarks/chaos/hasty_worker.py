@@ -3,7 +3,7 @@
 import sys
 
 from rerankq.cli.app import main
-from rerankq.kafka.ledger import Ledger
+from rerankq.kafka.committing.ledger import Ledger
 
 start = Ledger.start
 

@@ -13,8 +13,8 @@ from benchmarks.chaos.audit import Audit, Report, record_id
 from benchmarks.chaos.deployment import SLOW, Deployment
 from benchmarks.chaos.faults import CLEAN, ROUGH, Fault
 from rerankq import Request
-from rerankq.kafka import cluster
-from rerankq.kafka.retrying import persistently
+from rerankq.kafka.connection import cluster
+from rerankq.kafka.connection.retrying import persistently
 from tests.support.texts import IRRELEVANT, QUERY, RELEVANT
 
 SECONDS = CLEAN | ROUGH

@@ -5,7 +5,7 @@ import asyncio
 import orjson
 import pytest
 
-from rerankq.kafka import cluster
+from rerankq.kafka.connection import cluster
 from rerankq.kafka.local.broker import free_port
 from tests.support.commands import (
     assert_nothing_is_left_of,

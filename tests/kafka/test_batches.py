@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rerankq import Result
-from rerankq.kafka import batches, cluster
-from rerankq.kafka.budget import size_of
-from rerankq.kafka.fetching import fetch
+from rerankq.kafka.connection import batches, cluster
+from rerankq.kafka.consuming.budget import size_of
+from rerankq.kafka.consuming.fetching import fetch
 from rerankq.kafka.worker import Worker
 from tests.support.helpers import eventually
 from tests.support.kafka import (

@@ -9,8 +9,9 @@ from benchmarks.chaos.deployment import SLOW, Deployment, judge
 from benchmarks.chaos.faults import CLEAN, ROUGH, redis_dies, sigkill
 from benchmarks.chaos.run import SHORT_SESSION, run
 from rerankq.kafka.local.broker import LocalBroker
+from tests.support.programs import needs
 
-pytestmark = pytest.mark.redis
+pytestmark = needs("redis-server")
 
 
 @pytest.fixture(scope="module")

@@ -3,8 +3,8 @@
 import pytest
 
 from rerankq import Reranker
+from rerankq.kafka.committing.notes import Checkpoint, Note
 from rerankq.kafka.local.broker import free_port
-from rerankq.kafka.notes import Checkpoint, Note
 from tests.support.commands import get, started
 from tests.support.helpers import order
 from tests.support.kafka import await_commit, await_results, body, committed, ids, produce, running_worker

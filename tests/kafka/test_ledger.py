@@ -2,8 +2,8 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from rerankq.kafka.ledger import NEVER_COMMITTED, Ledger
-from rerankq.kafka.notes import MAX_NOTE_BYTES, Checkpoint
+from rerankq.kafka.committing.ledger import NEVER_COMMITTED, Ledger
+from rerankq.kafka.committing.notes import MAX_NOTE_BYTES, Checkpoint
 
 OFFSETS = [offset for offset in range(3, 60) if offset % 7]
 

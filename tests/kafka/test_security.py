@@ -17,7 +17,8 @@ from benchmarks.harness import own_topics
 from rerankq import Config, RerankClient
 from rerankq.config.loading import load_config
 from rerankq.errors import BrokerError, ConfigError
-from rerankq.kafka import cluster, committer
+from rerankq.kafka.committing import committer
+from rerankq.kafka.connection import cluster
 from rerankq.kafka.local.broker import HOST, LocalBroker, free_port
 from rerankq.kafka.worker import Worker
 from tests.support.commands import get, started, until_ready

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rerankq.errors import DeviceError
-from rerankq.kafka import cluster
-from rerankq.kafka.ledger import NEVER_COMMITTED, Ledger
-from rerankq.kafka.notes import Note
+from rerankq.kafka.committing.ledger import NEVER_COMMITTED, Ledger
+from rerankq.kafka.committing.notes import Note
+from rerankq.kafka.connection import cluster
 from rerankq.kafka.worker import Worker
 from tests.support.kafka import (
     GatedRanker,

@@ -13,7 +13,8 @@ from aiokafka.errors import CorruptRecordException, NotEnoughReplicasError, NotL
 
 from rerankq import Result
 from rerankq.errors import BrokerError
-from rerankq.kafka import cluster, publisher
+from rerankq.kafka import publisher
+from rerankq.kafka.connection import cluster
 from rerankq.kafka.worker import Worker
 from tests.support.helpers import eventually
 from tests.support.kafka import (

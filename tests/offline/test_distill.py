@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rerankq import Request
 from rerankq.config.loading import load_config
 from rerankq.errors import BrokerError, RerankqError
-from rerankq.kafka import cluster
+from rerankq.kafka.connection import cluster
 from rerankq.offline.distillation.labels import Labels, pairs, singles
 from rerankq.offline.distillation.split import split
 from rerankq.offline.inputs.provenance import query_hash

@@ -7,7 +7,7 @@ import yaml
 
 from rerankq import Config
 from rerankq.config.loading import load_config
-from rerankq.kafka.cluster import max_record_bytes
+from rerankq.kafka.connection.cluster import max_record_bytes
 from rerankq.serving.child import STOP_TIMEOUT_S
 from tests.support.programs import needs, output_of
 

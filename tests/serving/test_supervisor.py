@@ -8,7 +8,7 @@ import orjson
 import psutil
 
 from rerankq import Config
-from rerankq.kafka import cluster
+from rerankq.kafka.connection import cluster
 from rerankq.kafka.local.broker import free_port
 from rerankq.serving import keeper
 from rerankq.serving.shares import divide

@@ -9,7 +9,7 @@ from aiokafka import TopicPartition
 from aiokafka.admin import NewTopic
 
 from rerankq import Result
-from rerankq.kafka import cluster
+from rerankq.kafka.connection import cluster
 from rerankq.kafka.worker import Worker
 from tests.support.helpers import eventually
 

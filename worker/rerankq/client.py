@@ -13,9 +13,9 @@ from aiokafka.errors import KafkaError
 from rerankq.config import Config
 from rerankq.config.loading import load_config
 from rerankq.errors import BrokerError, RerankTimeoutError
-from rerankq.kafka import cluster
+from rerankq.kafka.connection import cluster
+from rerankq.kafka.connection.sending import send
 from rerankq.kafka.inbox import Inbox, open_inbox
-from rerankq.kafka.sending import send
 from rerankq.messages import Request, Result, build_request
 
 DEFAULT_TIMEOUT_S = 60.0

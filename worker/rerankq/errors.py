@@ -5,6 +5,11 @@ class RerankqError(Exception):
     """The base of every error that rerankq raises on purpose."""
 
 
+def on_one_line(error: BaseException) -> str:
+    """A library's message, for quoting in one of ours."""
+    return " ".join(str(error).split())
+
+
 class ConfigError(RerankqError):
     """The configuration is unreadable or contradicts itself."""
 

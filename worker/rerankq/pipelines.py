@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from typing import Protocol
 
 from rerankq.config import CacheConfig, Config, ModelConfig, StageConfig
-from rerankq.errors import ModelError
+from rerankq.errors import ModelError, on_one_line
 from rerankq.extras import needing_extra
 from rerankq.ranking.calibration import Calibration, fingerprint_of, load_calibration
 from rerankq.ranking.cascade import Cascade
@@ -87,9 +87,7 @@ def _blaming(model: ModelConfig, where: str = "") -> Iterator[None]:
     try:
         yield
     except (ModelError, OSError, ValueError, RuntimeError) as error:
-        raise ModelError(
-            f"cannot use the model {model.model}{where}: {' '.join(str(error).split())}"
-        ) from error
+        raise ModelError(f"cannot use the model {model.model}{where}: {on_one_line(error)}") from error
 
 
 async def _open_cache(config: CacheConfig, resources: AsyncExitStack) -> ScoreCache | None:

@@ -11,10 +11,10 @@ from aiokafka.errors import KafkaError
 
 from rerankq.config import Config
 from rerankq.errors import BrokerError
-from rerankq.kafka import cluster
-from rerankq.kafka.batches import Unreadable
+from rerankq.kafka.connection import cluster
+from rerankq.kafka.connection.batches import Unreadable
+from rerankq.kafka.connection.retrying import warn_rarely
 from rerankq.kafka.headers import CORRELATION_ID, Headers, asking_for_reply
-from rerankq.kafka.retrying import warn_rarely
 
 FETCH_RETRY_S = 0.5
 

@@ -11,9 +11,9 @@ from aiokafka.errors import BrokerResponseError, MessageSizeTooLargeError, Topic
 from cachetools import TTLCache
 
 from rerankq.config.kafka import TOPIC_NAME, KafkaConfig
+from rerankq.kafka.connection.retrying import persistently
+from rerankq.kafka.connection.sending import send
 from rerankq.kafka.headers import ERROR_CODE, ERROR_MESSAGE, OMITTED, SOURCE, ReplyAddress
-from rerankq.kafka.retrying import persistently
-from rerankq.kafka.sending import send
 from rerankq.messages import Failure, Result
 
 # How long a broker gets to create a reply topic, if that is its policy, and how long a finding is kept.

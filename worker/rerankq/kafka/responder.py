@@ -9,7 +9,7 @@ from aiokafka import ConsumerRecord
 
 from rerankq.config import Config
 from rerankq.decoding import decode
-from rerankq.kafka.batches import Unreadable
+from rerankq.kafka.connection.batches import Unreadable
 from rerankq.kafka.headers import Headers, ReplyAddress
 from rerankq.kafka.publisher import Publisher, ReplyTopicError, source_of
 from rerankq.logs import log

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from aiokafka import AIOKafkaProducer
 
 from rerankq.config import Config
-from rerankq.kafka import cluster, probe
-from rerankq.kafka.budget import Budget, Quarantine
-from rerankq.kafka.intake import Intake
+from rerankq.kafka.connection import cluster
+from rerankq.kafka.connection.retrying import persistently
+from rerankq.kafka.consuming import probe
+from rerankq.kafka.consuming.budget import Budget, Quarantine
+from rerankq.kafka.consuming.intake import Intake
 from rerankq.kafka.publisher import Publisher
 from rerankq.kafka.responder import Answered, Ranker, Responder
-from rerankq.kafka.retrying import persistently
 from rerankq.logs import log
 
 

@@ -10,7 +10,7 @@ from sentence_transformers import CrossEncoder
 from torch import nn
 from transformers import set_seed
 
-from rerankq.errors import ModelError
+from rerankq.errors import ModelError, on_one_line
 from rerankq.offline.console import progress
 from rerankq.offline.distillation.labels import Pair
 from rerankq.offline.inputs.provenance import CONFIG_KEY, Provenance
@@ -31,7 +31,7 @@ class Student:
                 processor_kwargs={"split_special_tokens": True},
             )
         except (OSError, ValueError, RuntimeError) as error:
-            raise ModelError(f"cannot start a student from {name}: {' '.join(str(error).split())}") from error
+            raise ModelError(f"cannot start a student from {name}: {on_one_line(error)}") from error
         network = self.model.transformers_model
         if network is None or not type(network).__name__.endswith("ForSequenceClassification"):
             raise ModelError(f"a student is a sequence classifier or a plain encoder, and {name} is neither")

@@ -9,7 +9,7 @@ from typing import Literal
 import orjson
 
 from rerankq.config import ModelConfig
-from rerankq.errors import ModelError
+from rerankq.errors import ModelError, on_one_line
 from rerankq.stored import Stored
 
 CONFIG_KEY = "rerankq"
@@ -42,4 +42,4 @@ def _training_queries(model: ModelConfig) -> list[str]:
         record = getattr(Checkpoint.open(model.model, model.revision).config, CONFIG_KEY, None)
         return Provenance.parse(orjson.dumps(record).decode()).training_queries if record else []
     except (ModelError, OSError, ValueError) as error:
-        raise ModelError(f"cannot use the model {model.model}: {' '.join(str(error).split())}") from error
+        raise ModelError(f"cannot use the model {model.model}: {on_one_line(error)}") from error

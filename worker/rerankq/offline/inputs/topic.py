@@ -8,7 +8,7 @@ from aiokafka.errors import KafkaError
 from rerankq.config import Config
 from rerankq.decoding import decode
 from rerankq.errors import BrokerError
-from rerankq.kafka import cluster
+from rerankq.kafka.connection import cluster
 from rerankq.messages import Request
 from rerankq.models.user_text import shared_limit
 

@@ -5,9 +5,9 @@ import asyncio
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError
 
-from rerankq.kafka.ledger import Ledger
-from rerankq.kafka.notes import Checkpoint
-from rerankq.kafka.retrying import warn_rarely
+from rerankq.kafka.committing.ledger import Ledger
+from rerankq.kafka.committing.notes import Checkpoint
+from rerankq.kafka.connection.retrying import warn_rarely
 
 INTERVAL_S = 1
 TIMEOUT_S = 5

@@ -4,7 +4,7 @@ from heapq import merge
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 
-from rerankq.kafka.budget import size_of
+from rerankq.kafka.consuming.budget import size_of
 
 POLL_TIMEOUT_MS = 500
 

@@ -19,7 +19,7 @@ from aiokafka.errors import CorruptRecordException
 from aiokafka.record.default_records import DefaultRecord, DefaultRecordBase, DefaultRecordBatch
 from aiokafka.record.memory_records import MemoryRecords
 
-from rerankq.kafka.salvage import Salvaged, salvage
+from rerankq.kafka.connection.salvage import Salvaged, salvage
 from rerankq.messages import Failure
 
 FORMAT = DefaultRecordBase

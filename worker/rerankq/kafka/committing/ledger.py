@@ -7,8 +7,8 @@ the partition's next owner does not repeat them.
 from collections import deque
 from itertools import pairwise
 
-from rerankq.kafka.notes import Checkpoint, Note
-from rerankq.kafka.suspicion import Suspicion
+from rerankq.kafka.committing.notes import Checkpoint, Note
+from rerankq.kafka.committing.suspicion import Suspicion
 
 # If offset 0 has expired, a consumer moves on to the earliest one.
 NEVER_COMMITTED = Checkpoint(0, "")

@@ -7,10 +7,10 @@ from collections.abc import Collection
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.errors import KafkaError
 
-from rerankq.kafka.budget import Budget, Quarantine, size_of
-from rerankq.kafka.committer import Committer
-from rerankq.kafka.ledger import Ledger
-from rerankq.kafka.notes import Checkpoint
+from rerankq.kafka.committing.committer import Committer
+from rerankq.kafka.committing.ledger import Ledger
+from rerankq.kafka.committing.notes import Checkpoint
+from rerankq.kafka.consuming.budget import Budget, Quarantine, size_of
 from rerankq.kafka.publisher import source_of
 from rerankq.kafka.responder import Responder
 from rerankq.logs import log

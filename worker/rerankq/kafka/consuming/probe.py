@@ -9,7 +9,7 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
 from rerankq.config import KafkaConfig
-from rerankq.kafka.ledger import Ledger
+from rerankq.kafka.committing.ledger import Ledger
 
 INTERVAL_S = 1
 TIMEOUT_S = 5

@@ -20,9 +20,9 @@ from aiokafka.protocol.metadata import MetadataRequest
 
 from rerankq.config import Config, KafkaConfig
 from rerankq.errors import BrokerError
-from rerankq.kafka import batches
-from rerankq.kafka.security import security_options
-from rerankq.kafka.sending import MAX_BATCH_BYTES
+from rerankq.kafka.connection import batches
+from rerankq.kafka.connection.security import security_options
+from rerankq.kafka.connection.sending import MAX_BATCH_BYTES
 from rerankq.logs import log
 
 CONNECT_TIMEOUT_S = 15

@@ -10,13 +10,14 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
 from rerankq.config import Config
-from rerankq.kafka import cluster, probe
-from rerankq.kafka.budget import Budget, Quarantine
-from rerankq.kafka.fetching import fetch
-from rerankq.kafka.notes import Checkpoint
+from rerankq.kafka.committing.notes import Checkpoint
+from rerankq.kafka.connection import cluster
+from rerankq.kafka.connection.retrying import persistently, warn_rarely
+from rerankq.kafka.consuming import probe
+from rerankq.kafka.consuming.budget import Budget, Quarantine
+from rerankq.kafka.consuming.fetching import fetch
+from rerankq.kafka.consuming.tenure import Tenure
 from rerankq.kafka.responder import Responder
-from rerankq.kafka.retrying import persistently, warn_rarely
-from rerankq.kafka.tenure import Tenure
 from rerankq.logs import log
 
 CONSUMER_OPTIONS = {

@@ -10,7 +10,7 @@ takes that back. Each death narrows the search:
 
 import math
 
-from rerankq.kafka.notes import Note
+from rerankq.kafka.committing.notes import Note
 
 
 class Suspicion:

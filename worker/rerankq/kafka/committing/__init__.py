@@ -1,0 +1,1 @@
+"""What is safe to commit, and what the next owner of a partition is told."""

@@ -1,0 +1,1 @@
+"""Takes a worker's share of a topic, within its budget."""
