@@ -26,10 +26,11 @@ CONSUMER_OPTIONS = {
     # Longer than a hand-over can take, and shorter than a request's time-out.
     "rebalance_timeout_ms": 30_000,
     "request_timeout_ms": 40_000,
-    # A partition that has just been emptied is not fetched again until the fetch under way returns.
-    "fetch_max_wait_ms": 100,
     "fetch_max_bytes": 16 * 2**20,
 }
+# A partition that has just been emptied is not fetched again until the fetch under way returns. But each empty
+# fetch takes a core from the model for a moment, and bulk work is in no hurry.
+LIVE_FETCH_WAIT_MS, BULK_FETCH_WAIT_MS = 100, 500
 FETCH_RETRY_S = 0.2
 SKIP_GAPS_EVERY_S = 1
 
@@ -66,6 +67,7 @@ class Intake(ConsumerRebalanceListener):  # type: ignore[misc]
             session_timeout_ms=kafka.session_timeout_ms,
             # Members hear of a rebalance through their heartbeats, and all wait for the last to hear.
             heartbeat_interval_ms=min(500, kafka.session_timeout_ms // 3),
+            fetch_max_wait_ms=BULK_FETCH_WAIT_MS if self._responder.bulk else LIVE_FETCH_WAIT_MS,
             **CONSUMER_OPTIONS,
         )
         async with connection as self._consumer, self._tasks:
