@@ -202,3 +202,10 @@ def test_any_bytes_give_an_answer_that_can_be_published(splices):
     message = decode(raw, 1, Limits())
     result = Result.unranked(message, "timeout", 0) if isinstance(message, Request) else message
     assert orjson.loads(result.to_json())["status"] == result.status
+
+
+def test_a_number_too_large_to_come_back_is_refused():
+    template = b'{"id": 7, "query": "q", "documents": [], "metadata": [%s]}'
+    refusal = decode(template % b"1e999", 1, Limits())
+    assert (refusal.id, refusal.error.message.partition(":")[0]) == (7, "metadata[0]")
+    assert decode(template % b'"Infinity"', 1, Limits()).metadata == ["Infinity"]

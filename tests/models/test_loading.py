@@ -32,7 +32,7 @@ def test_a_profile_comes_from_the_config_or_the_table_and_never_from_part_of_a_n
         ("bert", {"device": "cuda:99"}, "no device cuda:99"),
         ("bert", {"device": "gpu"}, "none of auto, cpu"),
         ("bert", {"precision": "fp8"}, "fp8 needs a GPU"),
-        ("deberta", {"precision": "int8"}, "int8 is for architectures that run packed"),
+        ("deberta", {"precision": "int8"}, "int8 needs the packed engine"),
         ("bert", {"scripts": ["Russian"]}, "'Russian' is not a script"),
         ("bert", {"model": "./absent"}, "no such folder"),
     ],
@@ -59,6 +59,7 @@ async def test_a_combination_that_cannot_work_is_refused(tiny, name, settings, s
     ("changes", "message"),
     [
         ({"answers": ["Yesirree", "No"]}, "'Yesirree' is not exactly one token"),
+        ({"prompt": "{query} in {document}", "chat": False}, "must end in words of its own"),
         ({"answer_ids": {"No": 7}}, "its profile expects 7"),
     ],
 )

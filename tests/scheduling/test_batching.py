@@ -64,7 +64,8 @@ class Simulation:
 
 
 @pytest.fixture
-def simulation():
+def simulation(monkeypatch):
+    monkeypatch.setattr(Speed, "is_stale", False)  # It goes by the real clock.
     return Simulation()
 
 

@@ -5,7 +5,7 @@ from codecs import BOM_UTF8
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
-from pydantic_core import ErrorDetails, from_json
+from pydantic_core import ErrorDetails, from_json, to_json
 
 from rerankq.json_flaws import diagnose
 from rerankq.messages import ErrorCode, Failure, Id, Request, Result
@@ -78,10 +78,15 @@ def decode(raw: bytes, default_id: Id, limits: Limits) -> Request | Result:
     if sent.get("id") is None:
         sent["id"] = default_id
     try:
-        return Request.model_validate(sent)
+        request = Request.model_validate(sent)
     except ValidationError as error:
         problems = error.errors(include_url=False)[:MAX_PROBLEMS_NAMED]
         return refuse("invalid_request", "; ".join(map(_explain, problems)), sent)
+    # A number such as 1e999 is read as infinity, and would come back as null.
+    if b"Infinity" in to_json([request.metadata, request.return_documents and request.documents]):
+        flaw, readable = diagnose(raw)
+        return refuse("invalid_json", flaw, readable) if flaw else request
+    return request
 
 
 def _has_more_containers(raw: bytes, most: int) -> bool:

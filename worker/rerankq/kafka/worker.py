@@ -8,6 +8,7 @@ from aiokafka import AIOKafkaProducer
 from rerankq.config import Config
 from rerankq.kafka.connection import cluster
 from rerankq.kafka.connection.retrying import persistently
+from rerankq.kafka.connection.sending import sticky_partition
 from rerankq.kafka.consuming import probe
 from rerankq.kafka.consuming.budget import Budget, Quarantine
 from rerankq.kafka.consuming.intake import Intake
@@ -53,7 +54,10 @@ class Worker:
     async def run(self, ranker: Ranker, stop: asyncio.Event) -> None:
         """Serve until `stop` is set, then hand the partitions over. Being cancelled counts as a crash."""
         config = self._config
-        async with cluster.admin(config) as admin, cluster.producer(config) as producer:
+        async with (
+            cluster.admin(config) as admin,
+            cluster.producer(config, partitioner=sticky_partition) as producer,
+        ):
             # Looked up now, so that the first result does not spend its margin on it.
             await persistently(
                 "find the results topic", lambda: producer.partitions_for(config.kafka.results_topic)

@@ -1,5 +1,7 @@
 """Sends one record, whose fate must not depend on the others in its batch."""
 
+import time
+
 from aiokafka import AIOKafkaProducer
 from aiokafka.errors import BrokerResponseError, MessageSizeTooLargeError, RecordListTooLargeError
 from aiokafka.partitioner import DefaultPartitioner
@@ -9,6 +11,14 @@ from rerankq.kafka.headers import Headers
 
 # A partition takes one batch for each round trip, and aiokafka's 16 KiB would hold only a few results.
 MAX_BATCH_BYTES = 256 * 2**10
+STICKY_S = 0.01
+
+
+def sticky_partition(key: bytes | None, partitions: list[int], available: list[int]) -> int:
+    """Records with no key that leave together share a partition, and so a batch, as in Kafka's own client."""
+    if key is not None or not available:
+        return int(DefaultPartitioner()(key, partitions, available))
+    return available[int(time.monotonic() / STICKY_S) % len(available)]
 
 
 async def send(
@@ -35,7 +45,7 @@ async def send(
                 raise
             if partition is None:
                 partitions = sorted(await producer.partitions_for(topic))
-                partition = DefaultPartitioner()(key, partitions, partitions)
+                partition = sticky_partition(key, partitions, partitions)
             alone = producer.create_batch()
             alone.append(timestamp=None, key=key, value=value, headers=headers)
             alone.close()

@@ -28,8 +28,8 @@ CONSUMER_OPTIONS = {
     "request_timeout_ms": 40_000,
     "fetch_max_bytes": 16 * 2**20,
 }
-# A partition that has just been emptied is not fetched again until the fetch under way returns. But each empty
-# fetch takes a core from the model for a moment, and bulk work is in no hurry.
+# A partition that has just been emptied is not fetched again until the fetch under way returns. But each
+# empty fetch takes a core from the model for a moment, and bulk work is in no hurry.
 LIVE_FETCH_WAIT_MS, BULK_FETCH_WAIT_MS = 100, 500
 FETCH_RETRY_S = 0.2
 SKIP_GAPS_EVERY_S = 1

@@ -60,9 +60,7 @@ def load_model(config: ModelConfig, profiles: Mapping[str, Profile] | None = Non
     weights = f"{checkpoint.revision} {dtype}"
     if config.precision in QUANTIZED:
         if not isinstance(engine, PackedEngine):
-            raise ModelError(
-                f"{config.precision} is for architectures that run packed, and this one does not"
-            )
+            raise ModelError(f"{config.precision} needs the packed engine, which this model cannot use here")
         quantize(engine.layers, config.precision)
         weights += f" {config.precision}"
     name = f"{config.model}@{checkpoint.revision}"

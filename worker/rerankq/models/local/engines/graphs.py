@@ -62,7 +62,11 @@ class Recorder:
     def record(self, forward: Replay) -> Replay:
         forward()  # Compiling, and each library's first allocation, cannot be recorded.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        # Some versions of torch leave the thread on the recording's stream if that fails.
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),
+            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+        ):
             output = forward()
 
         def replay() -> torch.Tensor:

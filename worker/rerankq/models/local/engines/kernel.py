@@ -15,8 +15,9 @@ from rerankq.models.local.engines.plans import BLOCK_TOKENS
 MIN_DOT_SIZE = 16
 
 
-# Triton reads annotations as code, so only the constants have them.
-@triton.jit  # type: ignore[untyped-decorator]
+# Triton reads annotations as code, so only the constants have them. The table's alignment varies by batch,
+# and must not cause a compilation.
+@triton.jit(do_not_specialize_on_alignment=["blocks"])  # type: ignore[untyped-decorator]
 def attend_blocks(  # type: ignore[no-untyped-def]
     queries,
     keys,

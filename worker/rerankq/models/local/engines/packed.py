@@ -48,7 +48,9 @@ class PackedEngine:
     @torch.inference_mode()
     def record_graphs(self, max_tokens: int) -> None:
         compile_for_recording(self.layers)
-        self.graphs = Graphs(self._forward, self._device, max_tokens)
+        # Models of one architecture share a limit, which two of them could use up.
+        with torch._dynamo.config.patch(recompile_limit=64):
+            self.graphs = Graphs(self._forward, self._device, max_tokens)
 
     @torch.inference_mode()
     def run(self, prompts: Sequence[Prompt]) -> list[list[float]]:

@@ -136,6 +136,8 @@ class Prompter:
         else:
             parts = self.form.parts_for(count, with_instruction=with_instruction)
             template = compile_template(self.form, parts, tokenizer, plain, for_encoder=kind == "seq2seq")
+            if template.ends_in_users_text:
+                raise ModelError("its prompt must end in words of its own, after which the answer is read")
         if self._room(template, count) < 2 * MIN_PASSAGE_TOKENS * count:
             context = self.tokenizing.context_tokens
             raise ModelError(

@@ -33,6 +33,11 @@ class Template:
         return [piece for piece in self.pieces if isinstance(piece, Slot)]
 
     @property
+    def ends_in_users_text(self) -> bool:
+        last = next(piece for piece in reversed(self.pieces) if piece)
+        return isinstance(last, Slot) and not last.trail_ids
+
+    @property
     def own_tokens(self) -> int:
         return sum(piece.own_tokens if isinstance(piece, Slot) else len(piece) for piece in self.pieces)
 
