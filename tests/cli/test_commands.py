@@ -65,7 +65,8 @@ async def test_rank_streams_results_in_order_and_goes_on_past_a_bad_line():
 async def test_serve_and_send(config, tmp_path):
     (file := tmp_path / "requests.jsonl").write_bytes(b"\n".join([GOOD] * 100))
     port = free_port()
-    async with started("serve", "--http-port", port, config=config) as serve:
+    every_result = {"monitoring": {"result_logs_per_second": 300}}
+    async with started("serve", "--http-port", port, config=config, settings=every_result) as serve:
         await read_until(serve.stderr, "created topic")
         assert [(await get(port, path))[0] for path in ("/healthz", "/readyz")] == [200, 503]
         await until_ready(port)
