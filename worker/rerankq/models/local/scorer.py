@@ -24,7 +24,6 @@ class LocalScorer:
         self.prompter = host.prompter(form, 1)
         self.reading = reading_of(self.prompter, form.answers, check=host.config.self_check)
         self._host = host
-        self._offset = form.offset
         self._template = self.prompter.template(1, form.takes_instruction)
         self._max_tokens = stage.max_document_tokens * stage.max_chunks_per_doc
         self.fingerprint = host.fingerprint(self.prompter, 1)
@@ -62,9 +61,9 @@ class LocalScorer:
     def logit(self, logits: list[float]) -> float:
         """The one logit, or yes minus no. A classifier's labels have no first."""
         if len(logits) == 1:
-            return logits[0] - self._offset
+            return logits[0] - self.prompter.form.offset
         yes, no = logits if self.reading.answer_ids else reversed(logits)
-        return yes - no - self._offset
+        return yes - no - self.prompter.form.offset
 
     def _record(
         self, sheet: Scoresheet, job: Job, prompts: Iterable[tuple[int, Prompts]], query_truncated: bool

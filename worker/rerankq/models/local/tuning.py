@@ -42,15 +42,16 @@ def tuned(
 def record_graphs(engine: PackedEngine, batch_tokens: int, probes: list[Prompt], precision: str) -> None:
     """Keeps the graphs only if they agree with the passes that they replace."""
     log.info("compiling, and recording CUDA graphs", batch_tokens=batch_tokens)
-    batches = [probes[:1], probes]
-    expected = [logits for batch in batches for logits in engine.run(batch)]
     dtype = torch.float8_e4m3fn if precision == "fp8" else engine.model.base_model.dtype
+
+    def logits() -> list[list[float]]:
+        return engine.run(probes[:1]) + engine.run(probes)
 
     def replayed() -> list[list[float]]:
         engine.record_graphs(batch_tokens)
-        return [logits for batch in batches for logits in engine.run(batch)]
+        return logits()
 
-    if cause := checks.disagreement(replayed, expected, dtype):
+    if cause := checks.disagreement(replayed, logits(), dtype):
         engine.graphs = None
         log.error("the CUDA graphs do not work, so slower passes are used", cause=cause)
 

@@ -9,6 +9,7 @@ from rerankq.config import Config
 from rerankq.decoding import decode
 from rerankq.errors import BrokerError
 from rerankq.kafka.connection import cluster
+from rerankq.kafka.publisher import source_of
 from rerankq.messages import Request
 from rerankq.models.user_text import shared_limit
 
@@ -44,7 +45,7 @@ async def _latest(config: Config, partitions: list[TopicPartition], count: int) 
                 for partition, records in (await consumer.getmany(*unread, timeout_ms=FETCH_WAIT_MS)).items():
                     silence.reschedule(asyncio.get_running_loop().time() + SILENCE_TIMEOUT_S)
                     for record in (each for each in records if each.offset < ends[partition]):
-                        place = f"{record.topic}:{record.partition}:{record.offset}"
+                        place = source_of(record)
                         if isinstance(request := decode(record.value or b"", place, config.limits), Request):
                             requests.append((record.timestamp, record.offset, place, request))
     return [request for *_, request in sorted(requests)[-count:]]
