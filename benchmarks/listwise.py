@@ -12,8 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks import harness
 from benchmarks.targets import Targets
 from rerankq import Config, Reranker
-from rerankq.models.local.engines.packed import PackedEngine
-from rerankq.models.local.text.prompts import token_ids
+from rerankq.engines.packed import PackedEngine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -23,7 +22,7 @@ def record_windows() -> list[list[int]]:
     prompts, run = [], PackedEngine.run
 
     def recording(engine, batch):
-        prompts.extend(token_ids(step) for step in batch if step.memory and not step.memory.tokens)
+        prompts.extend(step.token_ids for step in batch if step.kv_cache and not step.kv_cache.tokens)
         return run(engine, batch)
 
     PackedEngine.run = recording

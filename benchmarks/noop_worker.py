@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 
 from rerankq.cli.app import main
+from rerankq.engines.batch import Layout
+from rerankq.engines.packed import PackedEngine
+from rerankq.engines.plans import Shape
 from rerankq.models.local import tuning
 from rerankq.models.local.devices import GPU_SWITCH_INTERVAL_S
-from rerankq.models.local.engines.packed import PackedEngine
-from rerankq.models.local.engines.packing import Layout
-from rerankq.models.local.engines.plans import Shape
 from rerankq.models.local.text.plain_text import PlainText, Slot
 
 FILL, TOKENS = PlainText.fill, {}

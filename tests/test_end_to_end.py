@@ -27,7 +27,7 @@ async def test_one_forward_pass_carries_several_messages_each_scored_against_its
         async with running_worker(config, reranker):
             results = await await_results(config, len(QUERIES))
 
-    assert max(len({prompt.head for prompt in prompts}) for prompts in passes) > 1
+    assert max(len({prompt.prefix for prompt in prompts}) for prompts in passes) > 1
     for result in results:
         pairs = [(QUERIES[result.id], DOCUMENTS[index]) for index in order(result)]
         logits = [math.log(r.relevance_score / (1 - r.relevance_score)) for r in result.results]

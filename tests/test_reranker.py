@@ -7,7 +7,7 @@ import pytest
 import pytest_asyncio
 
 from rerankq import Config, Request, Reranker
-from rerankq.models.local.engines.packed import PackedEngine
+from rerankq.engines.packed import PackedEngine
 from tests.support.helpers import order, reranker_with
 from tests.support.texts import IRRELEVANT, LONG, PASSAGES, QUERY, RELEVANT, RUSSIAN, RUSSIAN_QUERY, TOO_LONG
 from tests.support.tiny_models import MINILM, MULTILINGUAL, SMOLLM2

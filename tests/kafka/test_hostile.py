@@ -16,7 +16,7 @@ UNBROKEN = "x" * 2**20
 WITH_A_FRAGILE_DEVICE = """
 import threading
 from rerankq.cli.app import main
-from rerankq.models.local.engines.packed import PackedEngine
+from rerankq.engines.packed import PackedEngine
 
 def lost(*_):
     raise RuntimeError("CUDA error: unspecified launch failure")

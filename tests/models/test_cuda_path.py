@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rerankq.engines.batch import pack_whole
+from rerankq.engines.cuda import graphs
+from rerankq.engines.quantization import quantize
 from rerankq.models.local import checks, tuning
-from rerankq.models.local.engines import graphs
-from rerankq.models.local.engines.packing import pack_whole
-from rerankq.models.local.engines.quantized import quantize
 from tests.support.helpers import local_scorer
 from tests.support.parity import PAIRS, assert_parity, prompts_for
 from tests.support.texts import LONG, QUERY, RELEVANT
@@ -18,7 +18,7 @@ from tests.support.tiny_models import MINILM, SMOLLM2, stock_logits
 
 triton = pytest.importorskip("triton")
 
-from rerankq.models.local.engines import kernel  # noqa: E402
+from rerankq.engines.cuda import kernels  # noqa: E402
 from tests.support.kernels import interpret_the_kernel, trace_in_place_of_graphs  # noqa: E402
 
 # The interpreter is slow. One passage spans several blocks, and the heads take turns.
@@ -92,13 +92,13 @@ def test_graphs_that_fail_are_loudly_left_out(tiny, on_the_cuda_path, monkeypatc
     [(90, "bf16", 128, 227), (90, "fp16", 32, 227), (86, "bf16", 256, 99)],
 )
 def test_the_kernel_compiles_for_real_cards(architecture, dtype, size, shared_kib):
-    constants = kernel.constants(16, 8, size)
+    constants = kernels.constants(16, 8, size)
     types = [*[f"*{dtype}"] * 4, "*i64", "fp32", "i32", "i32", *["constexpr"] * len(constants)]
     aligned = {(place,): [["tt.divisibility", 16]] for place in range(4)}
-    signature = dict(zip(kernel.attend_blocks.arg_names, types, strict=True))
-    source = triton.compiler.ASTSource(kernel.attend_blocks, signature, constants, aligned)
+    signature = dict(zip(kernels.attend_blocks.arg_names, types, strict=True))
+    source = triton.compiler.ASTSource(kernels.attend_blocks, signature, constants, aligned)
     target = triton.backends.compiler.GPUTarget("cuda", architecture, 32)
-    binary = triton.compile(source, target, kernel.LAUNCH_OPTIONS)
+    binary = triton.compile(source, target, kernels.LAUNCH_OPTIONS)
     assert ("wgmma" if architecture == 90 else "mma.sync") in binary.asm["ptx"]
     assert binary.metadata.shared <= shared_kib * 1024
 

@@ -10,8 +10,8 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM,
 
 from rerankq import Config, Reranker
 from rerankq.config import StageConfig
+from rerankq.engines.packed import PackedEngine
 from rerankq.errors import ModelError
-from rerankq.models.local.engines.packed import PackedEngine
 from rerankq.models.local.judge import LocalJudge
 from rerankq.models.profiles import PROFILES
 from rerankq.ranking.protocol import Comparison, Passage, Scoresheet, Urgency

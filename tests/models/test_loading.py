@@ -2,10 +2,10 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from rerankq.engines import attention
+from rerankq.engines.padded import PaddedEngine
 from rerankq.errors import ModelError
 from rerankq.models.local import checks, devices
-from rerankq.models.local.engines import attention
-from rerankq.models.local.engines.padded import PaddedEngine
 from rerankq.models.profiles import PROFILES, choose_profile
 from tests.support.helpers import local_scorer, reranker_with
 from tests.support.tiny_models import MINILM

@@ -6,11 +6,11 @@ import pytest
 import torch
 from sentence_transformers import CrossEncoder
 
-from rerankq.models.local.engines.architectures import PACKABLE
-from rerankq.models.local.engines.halves import Halves
-from rerankq.models.local.engines.packed import PackedEngine
-from rerankq.models.local.engines.padded import PaddedEngine
-from rerankq.models.local.engines.quantized import QUANTIZED
+from rerankq.engines.architectures import PACKABLE
+from rerankq.engines.cpu.streams import Halves
+from rerankq.engines.packed import PackedEngine
+from rerankq.engines.padded import PaddedEngine
+from rerankq.engines.quantization import QUANTIZED
 from tests.support.helpers import local_scorer, record_passes
 from tests.support.parity import PAIRS, assert_parity, prompts_for
 from tests.support.texts import LONG, QUERY, TOO_LONG
@@ -76,7 +76,9 @@ def test_a_querys_head_is_computed_once(tiny):
     embedding = engine.model.get_input_embeddings()
     embedding.register_forward_hook(lambda _module, inputs, _output: lengths.append(inputs[0].numel()))
     engine.run(prompts)
-    assert lengths == [sum(p.tail_tokens for p in prompts) + prompts[0].head_tokens + prompts[1].head_tokens]
+    assert lengths == [
+        sum(p.suffix_tokens for p in prompts) + prompts[0].prefix_tokens + prompts[1].prefix_tokens
+    ]
 
 
 @pytest.mark.parametrize("name", ["bert", "llama"])

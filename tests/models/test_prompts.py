@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer
 
 from rerankq.errors import ModelError
 from rerankq.models.local.text.plain_text import PlainText, control_tokens
-from rerankq.models.local.text.prompts import Prompter, Tokenizing, token_ids
+from rerankq.models.local.text.prompts import Prompter, Tokenizing
 from rerankq.models.profiles import PROFILES
 from rerankq.models.user_text import PLACEHOLDER
 from rerankq.scheduling.engine import Reading
@@ -62,9 +62,8 @@ def prompter_of(name, profile, context=512, form="pointwise"):
 
 
 def ids_of(prompter, query, passage, **options):
-    return token_ids(
-        prompter.prompts(prompter.frame(question(query, **options)), [passage], Reading())[0][0][0]
-    )
+    [([prompt], _)] = prompter.prompts(prompter.frame(question(query, **options)), [passage], Reading())
+    return prompt.token_ids
 
 
 EVERY_KIND = [
@@ -114,7 +113,7 @@ def test_long_text_is_cut_and_the_template_is_not(name, profile):
     prompter = prompter_of(name, profile)
     frame = prompter.frame(question(TOO_LONG, TOO_LONG))
     [([prompt], truncated)] = prompter.prompts(frame, [TOO_LONG], Reading())
-    ids, ending = token_ids(prompt), prompter.template(1, True).pieces[-1]
+    ids, ending = prompt.token_ids, prompter.template(1, True).pieces[-1]
     assert (frame.query_truncated, truncated, len(ids)) == (True, True, pytest.approx(511, abs=1))
     assert tuple(ids[-len(ending) :]) == ending
     assert frame.max_tokens > 150
@@ -165,7 +164,7 @@ def test_chunks_overlap_and_reach_the_end(most, is_whole):
     [(chunks, truncated)] = prompter.prompts(
         prompter.frame(question(QUERY, max_document_tokens=50)), [LONG], Reading(), most
     )
-    windows = [token_ids(chunk)[chunk.head_tokens : -1] for chunk in chunks]
+    windows = [chunk.token_ids[chunk.prefix_tokens : -1] for chunk in chunks]
     assert windows[:2] == [text[:50], text[40:90]]
     assert (windows[-1] == text[-50:], not truncated) == (is_whole, is_whole)
 
@@ -188,7 +187,7 @@ def test_a_chat_template_that_would_give_every_pair_one_score_is_refused(chat_te
 def group_ids(prompter, query, passages, **options):
     frame = prompter.frame(question(query, **options), len(passages))
     prompt, truncated = prompter.group_prompt(frame, passages, Reading())
-    return token_ids(prompt), truncated
+    return prompt.token_ids, truncated
 
 
 def stock_ids(prompter, query, passages, instruction):

@@ -25,15 +25,15 @@ class Simulation:
         self.scored_at = {}
         self._lanes = Lanes()
 
-    def new_runner(self, shares_heads=False):
-        return Runner(SimpleNamespace(shares_heads=shares_heads), 100, Speed(0, PAIR_S / PAIR_TOKENS))
+    def new_runner(self, shares_prefixes=False):
+        return Runner(SimpleNamespace(shares_prefixes=shares_prefixes), 100, Speed(0, PAIR_S / PAIR_TOKENS))
 
-    def add(self, pairs, seconds=None, traffic=Traffic.LIVE, runner=None, head=b"", sent_at=None):
+    def add(self, pairs, seconds=None, traffic=Traffic.LIVE, runner=None, prefix=b"", sent_at=None):
         sent_at = self.now if sent_at is None else sent_at
         urgency = Urgency(sent_at, None if seconds is None else sent_at + seconds)
         job = Job(
             runner or self.runner,
-            [Prompt(head, bytes(4 * PAIR_TOKENS))] * pairs,
+            [Prompt(prefix, bytes(4 * PAIR_TOKENS))] * pairs,
             urgency,
             traffic,
             share=False,
@@ -80,7 +80,7 @@ def test_the_earlier_deadline_goes_first(simulation):
 
 
 def test_a_shared_head_is_paid_for_once(simulation):
-    simulation.add(20, runner=simulation.new_runner(shares_heads=True), head=bytes(4 * 30))
+    simulation.add(20, runner=simulation.new_runner(shares_prefixes=True), prefix=bytes(4 * 30))
     assert len(simulation.step().pairs) == 7
 
 
@@ -94,7 +94,7 @@ def test_a_batch_is_for_one_model(simulation):
 
 
 def test_a_pair_larger_than_the_budget_runs_alone(simulation):
-    simulation.add(2, head=bytes(4 * 500))
+    simulation.add(2, prefix=bytes(4 * 500))
     assert len(simulation.step().pairs) == 1
 
 

@@ -17,7 +17,7 @@ POISON = 13
 class GatedEngine:
     """Scores a prompt with its only token, once the gate is open."""
 
-    shares_heads = False
+    shares_prefixes = False
 
     def __init__(self):
         self.batches = []
@@ -25,7 +25,7 @@ class GatedEngine:
         self.gate = threading.Event()
 
     def run(self, prompts):
-        self.batches.append(tokens := [prompt.tail[0] for prompt in prompts])
+        self.batches.append(tokens := [prompt.suffix[0] for prompt in prompts])
         self.gate.wait()
         if POISON in tokens or len(tokens) > self.fits:
             raise RuntimeError("out of memory")

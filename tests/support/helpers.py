@@ -3,7 +3,7 @@ import time
 
 from rerankq import Config, Reranker
 from rerankq.config import ModelConfig, StageConfig
-from rerankq.models.local.engines.packed import PackedEngine
+from rerankq.engines.packed import PackedEngine
 from rerankq.models.local.host import Host
 from rerankq.models.local.loading import load_model
 from rerankq.models.local.scorer import LocalScorer

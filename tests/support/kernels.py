@@ -4,7 +4,8 @@ import triton.language as tl
 from torch.fx.experimental.proxy_tensor import make_fx
 from triton.runtime.interpreter import InterpretedFunction
 
-from rerankq.models.local.engines import attention, graphs, kernel, packed
+from rerankq.engines import attention, packed
+from rerankq.engines.cuda import graphs, kernels
 
 
 def interpret_the_kernel(monkeypatch, engine):
@@ -12,7 +13,7 @@ def interpret_the_kernel(monkeypatch, engine):
     # Triton's own are compiled functions, which only a process that interprets everything can call.
     monkeypatch.setattr(tl, "max", lambda rows, axis: tl.reduce(rows, axis, tl.standard._elementwise_max))
     monkeypatch.setattr(tl, "sum", lambda rows, axis: tl.reduce(rows, axis, tl.standard._sum_combine))
-    monkeypatch.setattr(kernel, "attend_blocks", InterpretedFunction(kernel.attend_blocks.fn))
+    monkeypatch.setattr(kernels, "attend_blocks", InterpretedFunction(kernels.attend_blocks.fn))
     monkeypatch.delattr(attention, "_attend")
 
 

@@ -31,14 +31,14 @@ class Batch:
 
     def take_from(self, job: Job, fair_tokens: float) -> bool:
         """Take the job's next pairs, and cut it where it may have no more. Return whether room is left."""
-        head_tokens, speed = job.head_tokens, self.runner.speed
+        prefix_tokens, speed = job.prefix_tokens, self.runner.speed
         # The most tokens with which the batch ends in time: for the jobs in it already, and for this one.
         theirs, own = (
             speed.tokens_within((due - self.starts_at) / SAFETY_FACTOR)
             for due in (self.deadline, job.deadline)
         )
         while pair := job.next_pair():
-            tokens = self.tokens + head_tokens + pair.tokens
+            tokens = self.tokens + prefix_tokens + pair.tokens
             is_full = tokens > job.batch_tokens and self.tokens > NEARLY_EMPTY * job.batch_tokens
             if is_full or tokens > theirs:
                 return False
@@ -50,7 +50,7 @@ class Batch:
                 break
             job.take(pair)
             self.pairs.append(pair)
-            self.tokens, head_tokens = tokens, 0
+            self.tokens, prefix_tokens = tokens, 0
             if job.deadline < self.deadline:
                 self.deadline, theirs = job.deadline, own
         return True

@@ -26,50 +26,54 @@ class Reading(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Memory:
+class KVCache:
     """What an engine keeps between the steps of a reply that is being written."""
 
     capacity: int
     """The most tokens that it will have to hold."""
     tokens: int = 0
-    favourite: int | None = None
+    argmax_token: int | None = None
     """The token that the model would write next, given a free choice."""
     state: dict[object, Any] = field(default_factory=dict)
 
-    def advance(self, step: "Prompt", favourite: int) -> None:
+    def advance(self, step: "Prompt", argmax_token: int) -> None:
         self.tokens += step.tokens
-        self.favourite = favourite
+        self.argmax_token = argmax_token
 
 
 class Prompt(NamedTuple):
     """A model's input as 32-bit token ids in bytes, which are compact, hashable and quick to join."""
 
-    head: bytes
+    prefix: bytes
     """The part up to the passage, which is the same for all of a query's prompts."""
-    tail: bytes
+    suffix: bytes
     reading: Reading = Reading()
-    memory: Memory | None = None
+    kv_cache: KVCache | None = None
     """Set on a step of a reply. The tokens then continue those that it holds."""
 
     @property
+    def token_ids(self) -> list[int]:
+        return as_ids(self.prefix + self.suffix)
+
+    @property
     def tokens(self) -> int:
-        return self.head_tokens + self.tail_tokens
+        return self.prefix_tokens + self.suffix_tokens
 
     @property
-    def head_tokens(self) -> int:
-        return len(self.head) // TOKEN_BYTES
+    def prefix_tokens(self) -> int:
+        return len(self.prefix) // TOKEN_BYTES
 
     @property
-    def tail_tokens(self) -> int:
-        return len(self.tail) // TOKEN_BYTES
+    def suffix_tokens(self) -> int:
+        return len(self.suffix) // TOKEN_BYTES
 
 
 class Engine(Protocol):
     """A model on a device."""
 
     @property
-    def shares_heads(self) -> bool:
-        """Whether neighbouring prompts with the same head pay for it once."""
+    def shares_prefixes(self) -> bool:
+        """Whether neighbouring prompts with the same prefix pay for it once."""
 
     def run(self, prompts: Sequence[Prompt]) -> list[list[float]]:
         """One forward pass, giving the logits that each prompt asks for. Blocks."""

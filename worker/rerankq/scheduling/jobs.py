@@ -69,10 +69,11 @@ class Job:
         # A live request may have to wait for a whole batch of other traffic, so those are kept short.
         self.batch_tokens = runner.batch_tokens // (1 if traffic is Traffic.LIVE else 2)
         self.finished = asyncio.Event()
-        shares_heads = runner.engine.shares_heads
-        self.head_tokens = prompts[0].head_tokens if prompts and shares_heads else 0
+        shares_prefixes = runner.engine.shares_prefixes
+        self.prefix_tokens = prompts[0].prefix_tokens if prompts and shares_prefixes else 0
         sizes = [
-            (len(each.tail) + (0 if shares_heads else len(each.head))) // TOKEN_BYTES for each in prompts
+            (len(each.suffix) + (0 if shares_prefixes else len(each.prefix))) // TOKEN_BYTES
+            for each in prompts
         ]
         self.tokens = sum(sizes)
         self.pairs = [Pair(prompt, size, [self]) for prompt, size in zip(prompts, sizes, strict=True)]

@@ -18,9 +18,9 @@ from transformers import (
 )
 from transformers.utils.hub import cached_file
 
+from rerankq.engines.architectures import first_position
+from rerankq.engines.modular import ModularClassifier, kind_of
 from rerankq.errors import ModelError
-from rerankq.models.local.engines.architectures import first_position
-from rerankq.models.local.modular import ModularClassifier, kind_of
 
 MODEL_FILES = {".safetensors", ".json", ".jinja", ".txt", ".model"}
 DEFAULT_CONTEXT_TOKENS = 512

@@ -6,10 +6,10 @@ import torch
 
 from rerankq.errors import ModelError
 from rerankq.models.local.text.answers import reading_of
-from rerankq.models.local.text.prompts import Prompter, token_ids
+from rerankq.models.local.text.prompts import Prompter
 from rerankq.models.user_text import PLACEHOLDER
 from rerankq.ranking.asking import IRRELEVANT, PLAIN_QUESTION, RELEVANT
-from rerankq.scheduling.engine import TOKEN_BYTES, Engine, Memory, Prompt, Reading
+from rerankq.scheduling.engine import TOKEN_BYTES, Engine, KVCache, Prompt, Reading
 
 LONG = " ".join(
     f"On day {day} the barge carried {day * 7} sacks of grain down the river." for day in range(60)
@@ -49,15 +49,15 @@ def check_tokens(prompter: Prompter) -> None:
         expected = [id_ for text in filled for id_ in tokenizer.encode(text, add_special_tokens=False).ids]
     else:
         expected = tokenizer.encode(PLAIN_QUESTION.query, RELEVANT).ids
-    if token_ids(prompt) != expected:
+    if prompt.token_ids != expected:
         raise ModelError("its prompt is tokenized differently in pieces than as a whole")
 
 
 def in_two_steps(engine: Engine, prompt: Prompt) -> list[float]:
     """A causal prompt's logits by the path that writes replies."""
-    memory = Memory(prompt.tokens)
-    engine.run([Prompt(b"", prompt.head + prompt.tail[:-TOKEN_BYTES], prompt.reading, memory)])
-    return engine.run([Prompt(b"", prompt.tail[-TOKEN_BYTES:], prompt.reading, memory)])[0]
+    kv_cache = KVCache(prompt.tokens)
+    engine.run([Prompt(b"", prompt.prefix + prompt.suffix[:-TOKEN_BYTES], prompt.reading, kv_cache)])
+    return engine.run([Prompt(b"", prompt.suffix[-TOKEN_BYTES:], prompt.reading, kv_cache)])[0]
 
 
 def disagreement(

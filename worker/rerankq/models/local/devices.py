@@ -5,8 +5,8 @@ import sys
 import torch
 
 from rerankq.config.models import Precision
+from rerankq.engines.cpu.allocator import keep_freed_memory
 from rerankq.errors import ModelError
-from rerankq.models.local.engines.allocator import keep_freed_memory
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

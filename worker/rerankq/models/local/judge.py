@@ -12,7 +12,7 @@ from rerankq.models.profiles import format_for_stage
 from rerankq.prompt_formats import REPLY_TOKENS_PER_LABEL
 from rerankq.ranking.protocol import Comparison, Passage, Scoresheet
 from rerankq.ranking.replies import Permutation
-from rerankq.scheduling.engine import Memory, Prompt, as_bytes
+from rerankq.scheduling.engine import KVCache, Prompt, as_bytes
 from rerankq.scheduling.jobs import Pair, Traffic
 
 STEPS_PER_LABEL = 1.3
@@ -84,18 +84,18 @@ class LocalJudge:
         """Each step is a job of its own, so steps of all requests share batches and yield to other work."""
         count = len(comparison.positions)
         [prompt] = await self._host.tokenize(traffic, self._prompts, sheet, [comparison])
-        memory = Memory(capacity=prompt.tokens + count * REPLY_TOKENS_PER_LABEL)
+        kv_cache = KVCache(capacity=prompt.tokens + count * REPLY_TOKENS_PER_LABEL)
         order: list[int] = []
         was_steered = False
 
         async def choose(unseen: list[int], allowed: list[int]) -> int | None:
             nonlocal was_steered
-            tokens = (b"" if memory.tokens else prompt.head + prompt.tail) + as_bytes(unseen)
-            step = Prompt(b"", tokens, prompt.reading._replace(answer_ids=tuple(allowed)), memory)
+            tokens = (b"" if kv_cache.tokens else prompt.prefix + prompt.suffix) + as_bytes(unseen)
+            step = Prompt(b"", tokens, prompt.reading._replace(answer_ids=tuple(allowed)), kv_cache)
             await self._host.scheduler.run(job := self._host.job([step], sheet.urgency, traffic))
             if not (logits := _finite_logits(job.pairs[0], sheet)):
                 return None
-            was_steered |= memory.favourite not in allowed
+            was_steered |= kv_cache.argmax_token not in allowed
             return allowed[logits.index(max(logits))]
 
         try:
@@ -103,7 +103,7 @@ class LocalJudge:
                 async for place in write_ranking(self._spellings[:count], choose):
                     order.append(place)
         finally:
-            sheet.calls += bool(memory.tokens)
+            sheet.calls += bool(kv_cache.tokens)
             if order:
                 # The best come first, so a reply that was stopped early is still worth having.
                 comparison.weights = Permutation.starting_with(order, count, repaired=was_steered).weights()

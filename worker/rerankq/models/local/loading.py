@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 from rerankq.config import ModelConfig
+from rerankq.engines import t5
+from rerankq.engines.architectures import PACKABLE, architecture_of
+from rerankq.engines.packed import PackedEngine
+from rerankq.engines.padded import PaddedEngine
+from rerankq.engines.quantization import QUANTIZED, quantize
 from rerankq.errors import ModelError
 from rerankq.logs import log
 from rerankq.models.local import checks
 from rerankq.models.local.checkpoints import Checkpoint
 from rerankq.models.local.devices import choose_device, choose_dtype, prepare
-from rerankq.models.local.engines import t5
-from rerankq.models.local.engines.architectures import PACKABLE, architecture_of
-from rerankq.models.local.engines.packed import PackedEngine
-from rerankq.models.local.engines.padded import PaddedEngine
-from rerankq.models.local.engines.quantized import QUANTIZED, quantize
 from rerankq.models.local.text.plain_text import PlainText
 from rerankq.models.local.text.prompts import Prompter, Tokenizing
 from rerankq.models.local.tuning import tuned
@@ -53,10 +53,10 @@ def load_model(config: ModelConfig, profiles: Mapping[str, Profile] | None = Non
     )
     prompter = Prompter(profile.formats[0], tokenizing)
     probes = checks.probes(prompter)
-    tail_type = prompter.template(1, False).tail_type
+    suffix_type = prompter.template(1, False).suffix_type
 
     load = functools.partial(checkpoint.load_model, profile.kind, device, dtype)
-    engine = _fastest_engine(load, profile.kind, tail_type, probes if config.self_check else [], dtype)
+    engine = _fastest_engine(load, profile.kind, suffix_type, probes if config.self_check else [], dtype)
     weights = f"{checkpoint.revision} {dtype}"
     if config.precision in QUANTIZED:
         if not isinstance(engine, PackedEngine):
@@ -84,17 +84,19 @@ def load_model(config: ModelConfig, profiles: Mapping[str, Profile] | None = Non
 
 
 def _fastest_engine(
-    load: Callable[[], Any], kind: str, tail_type: int, probes: list[Prompt], dtype: torch.dtype
+    load: Callable[[], Any], kind: str, suffix_type: int, probes: list[Prompt], dtype: torch.dtype
 ) -> Engine:
     """The architecture's fast path, where it has one that agrees with the stock model on the probes."""
     model = load()
-    stock = PaddedEngine(model, kind, tail_type)
+    stock = PaddedEngine(model, kind, suffix_type)
     is_t5 = architecture_of(model) == "T5ForConditionalGeneration"
     if not is_t5 and architecture_of(model) not in PACKABLE:
         return stock
     expected = [stock.run([prompt])[0] for prompt in probes]
     fast = (
-        PaddedEngine(t5.streamline(model), kind, tail_type) if is_t5 else PackedEngine(model, kind, tail_type)
+        PaddedEngine(t5.streamline(model), kind, suffix_type)
+        if is_t5
+        else PackedEngine(model, kind, suffix_type)
     )
     writes = bool(probes) and kind == "causal"
 
@@ -106,4 +108,4 @@ def _fastest_engine(
     log.error("the fast path disagrees with the stock model, so the slower stock one is used", cause=cause)
     # The fast path changed the model, so it is read again, once its memory is free.
     model.to("meta")
-    return PaddedEngine(load(), kind, tail_type)
+    return PaddedEngine(load(), kind, suffix_type)

@@ -6,16 +6,16 @@ import time
 import torch
 
 from rerankq.config import ModelConfig
+from rerankq.engines.cpu.streams import Halves
+from rerankq.engines.packed import PackedEngine
 from rerankq.logs import log
 from rerankq.models.local import checks
-from rerankq.models.local.engines.halves import Halves
-from rerankq.models.local.engines.packed import PackedEngine
 from rerankq.scheduling.engine import Engine, Prompt
 from rerankq.scheduling.jobs import Runner
 from rerankq.scheduling.speed import Speed
 
 # A CPU is near its best from here on, and a live request may have to wait for a whole batch. A language model
-# gets twice as many, since its weights and the shared heads are read once for each half of a batch.
+# gets twice as many, since its weights and the shared prefixes are read once for each half of a batch.
 CPU_BATCH_TOKENS = 2048
 # A GPU needs large batches to be busy, but a large model gets smaller ones, for the same reason.
 MIN_GPU_BATCH_TOKENS, MAX_GPU_BATCH_TOKENS = 1024, 16_384
@@ -29,7 +29,7 @@ def tuned(
     engine: Engine, device: torch.device, config: ModelConfig, probes: list[Prompt], name: str
 ) -> Runner:
     if device.type == "cpu":
-        batch_tokens = config.batch_tokens or CPU_BATCH_TOKENS * (2 if engine.shares_heads else 1)
+        batch_tokens = config.batch_tokens or CPU_BATCH_TOKENS * (2 if engine.shares_prefixes else 1)
         engine = Halves(engine) if torch.get_num_threads() % 2 == 0 else engine
     else:
         batch_tokens = config.batch_tokens or _try_out(engine, device, probes)
@@ -76,8 +76,8 @@ def _measure_speed(engine: Engine, probes: list[Prompt], tokens: int) -> Speed:
     def measure(prompt: Prompt, count: int) -> tuple[int, float]:
         started = time.perf_counter()
         engine.run([prompt] * count)
-        heads = 1 if engine.shares_heads else count
-        return heads * prompt.head_tokens + count * prompt.tail_tokens, time.perf_counter() - started
+        prefixes = 1 if engine.shares_prefixes else count
+        return prefixes * prompt.prefix_tokens + count * prompt.suffix_tokens, time.perf_counter() - started
 
     short, long = probes[0], probes[-1]
     small = functools.partial(measure, short, 1)

@@ -18,7 +18,7 @@ from rerankq.models.user_text import (
 )
 from rerankq.prompt_formats import REPLY_TOKENS_PER_LABEL, PromptFormat
 from rerankq.ranking.protocol import Question
-from rerankq.scheduling.engine import TOKEN_BYTES, Prompt, Reading, as_bytes, as_ids
+from rerankq.scheduling.engine import TOKEN_BYTES, Prompt, Reading, as_bytes
 
 
 @dataclass(frozen=True)
@@ -87,9 +87,9 @@ class Prompter:
         self, frame: Frame, passages: Sequence[str], reading: Reading, max_chunks: int = 1
     ) -> list[Prompts]:
         """Prompts that each hold one passage."""
-        [slot], (head, ending), size = frame.slots, frame.around, frame.max_tokens
+        [slot], (prefix, ending), size = frame.slots, frame.around, frame.max_tokens
         lead = as_bytes(slot.lead_ids)
-        longer_head = head + lead
+        longer_prefix = prefix + lead
         most_characters, most_bytes = (
             max_characters(size * max_chunks),
             (size + slot.own_tokens) * TOKEN_BYTES,
@@ -98,8 +98,8 @@ class Prompter:
         def prompt(filled: bytes) -> Prompt:
             # The lead is shared too, unless the passage's first characters have merged with it.
             if lead and filled.startswith(lead):
-                return Prompt(longer_head, filled[len(lead) :] + ending, reading)
-            return Prompt(head, filled + ending, reading)
+                return Prompt(longer_prefix, filled[len(lead) :] + ending, reading)
+            return Prompt(prefix, filled + ending, reading)
 
         def chunks(filled: bytes, is_cut: bool) -> Prompts:
             starts = chunk_starts(_text_tokens(filled, slot), size)
@@ -124,8 +124,8 @@ class Prompter:
         limit = min(frame.max_tokens, shared_limit(lengths, frame.room))
         most = max_characters(frame.max_tokens)
         parts = zip(filled, slots, frame.around[1:], strict=True)
-        tail = b"".join(_window(ids, slot, 0, limit) + after for ids, slot, after in parts)
-        return Prompt(frame.around[0], tail, reading), [
+        suffix = b"".join(_window(ids, slot, 0, limit) + after for ids, slot, after in parts)
+        return Prompt(frame.around[0], suffix, reading), [
             length > limit or len(text) > most for length, text in zip(lengths, passages, strict=True)
         ]
 
@@ -154,10 +154,6 @@ class Prompter:
         if self.form.delimiter or self.form.passage:
             usable = [neutralised(text, self.form) for text in usable]
         return self.tokenizing.plain.fill(slot, usable, max_tokens)
-
-
-def token_ids(prompt: Prompt) -> list[int]:
-    return as_ids(prompt.head + prompt.tail)
 
 
 def _text_tokens(filled: bytes, slot: Slot) -> int:

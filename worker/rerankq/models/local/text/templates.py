@@ -25,7 +25,7 @@ class Template:
     pieces: tuple[Piece, ...]
     texts: tuple[str, ...] = ()
     """The parts that the pieces were made from. A classifier has none."""
-    tail_type: int = 0
+    suffix_type: int = 0
     """The token type of the passage and what follows it."""
 
     @property
@@ -48,7 +48,7 @@ def pair_layout(tokenizer: Tokenizer) -> Template:
     ids = tuple(probe.ids)
     before, between, after = ids[: query[0]], ids[query[-1] + 1 : document[0]], ids[document[-1] + 1 :]
     pieces = before, Slot("query"), between, Slot("document"), after
-    return Template(pieces, tail_type=probe.type_ids[document[0]])
+    return Template(pieces, suffix_type=probe.type_ids[document[0]])
 
 
 def compile_template(

@@ -19,7 +19,7 @@ MIN_TOKENS = 256
 class Halves:
     def __init__(self, whole: Engine) -> None:
         self.whole = whole
-        self.shares_heads = whole.shares_heads
+        self.shares_prefixes = whole.shares_prefixes
         self._threads = [ThreadPoolExecutor(1, "half") for _ in range(2)]
         count = torch.get_num_threads()
         for thread in self._threads:
@@ -28,12 +28,14 @@ class Halves:
         torch.set_num_threads(count)
 
     def run(self, prompts: Sequence[Prompt]) -> list[list[float]]:
-        places = _balanced([prompt.tail_tokens if self.shares_heads else prompt.tokens for prompt in prompts])
+        places = _balanced(
+            [prompt.suffix_tokens if self.shares_prefixes else prompt.tokens for prompt in prompts]
+        )
         halves = [[prompts[place] for place in half] for half in places]
         tokens = self._tokens(prompts)
         is_worth_it = tokens >= MIN_TOKENS and max(map(self._tokens, halves)) <= MAX_SHARE * tokens
         # A step of a reply must not be run again because the other half failed.
-        if not is_worth_it or any(prompt.memory for prompt in prompts):
+        if not is_worth_it or any(prompt.kv_cache for prompt in prompts):
             return self.whole.run(prompts)
         running = [
             thread.submit(self.whole.run, half) for thread, half in zip(self._threads, halves, strict=True)
@@ -43,8 +45,8 @@ class Halves:
         return [logits[place] for place in range(len(prompts))]
 
     def _tokens(self, prompts: Sequence[Prompt]) -> int:
-        heads = {prompt.head: prompt for prompt in prompts}.values() if self.shares_heads else prompts
-        return sum(prompt.head_tokens for prompt in heads) + sum(prompt.tail_tokens for prompt in prompts)
+        heads = {prompt.prefix: prompt for prompt in prompts}.values() if self.shares_prefixes else prompts
+        return sum(prompt.prefix_tokens for prompt in heads) + sum(prompt.suffix_tokens for prompt in prompts)
 
 
 def _balanced(sizes: list[int]) -> tuple[list[int], list[int]]:

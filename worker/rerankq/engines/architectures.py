@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from rerankq.models.local.engines.plans import Plan
-from rerankq.models.local.modular import ModularClassifier
+from rerankq.engines.modular import ModularClassifier
+from rerankq.engines.plans import Plan
 
 
 @dataclass(frozen=True)
@@ -124,9 +124,9 @@ def architecture_of(model: Any) -> str:
     return type(model.base_model if isinstance(model, ModularClassifier) else model).__name__
 
 
-def token_types(config: Any, in_tail: torch.Tensor, tail_type: int) -> dict[str, torch.Tensor]:
-    has_types = getattr(config, "type_vocab_size", 0) > tail_type > 0
-    return {"token_type_ids": in_tail * tail_type} if has_types else {}
+def token_types(config: Any, in_suffix: torch.Tensor, suffix_type: int) -> dict[str, torch.Tensor]:
+    has_types = getattr(config, "type_vocab_size", 0) > suffix_type > 0
+    return {"token_type_ids": in_suffix * suffix_type} if has_types else {}
 
 
 # Each prepares a model in place, after which its stock forward pass no longer works.

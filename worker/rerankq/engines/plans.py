@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from rerankq.models.local.engines.packing import Integers, Layout, Segment, count_within
-from rerankq.scheduling.engine import Memory
+from rerankq.engines.batch import Integers, Layout, Segment, count_within
+from rerankq.scheduling.engine import KVCache
 
 BLOCK_TOKENS = 64
 BLOCK_FIELDS = len(Segment._fields) + 1
@@ -22,9 +22,9 @@ class Plan:
     """For the kernel: each row is a `Segment`, and the offset in it of up to BLOCK_TOKENS queries."""
     segments: list[Segment] | None = None
     """For attention segment by segment, where there is no kernel."""
-    memories: list[Memory] = field(default_factory=list)
+    kv_caches: list[KVCache] = field(default_factory=list)
     step_lengths: list[int] = field(default_factory=list)
-    """How many tokens each of the memories gains."""
+    """How many tokens each of the kv_caches gains."""
     masks: dict[tuple[int, int, int, int], torch.Tensor] = field(default_factory=dict)
     """Kept here so that all layers use the same ones."""
     is_recorded: bool = False
@@ -36,7 +36,7 @@ class Packed(NamedTuple):
 
     input_ids: torch.Tensor
     positions: torch.Tensor
-    in_tail: torch.Tensor
+    in_suffix: torch.Tensor
     plan: Plan
 
 
@@ -64,7 +64,7 @@ class Shape(NamedTuple):
         parts: list[Any] = [
             layout.input_ids,
             layout.positions,
-            layout.in_tail,
+            layout.in_suffix,
             layout.read_rows,
             blocks.ravel(),
         ]
@@ -75,9 +75,9 @@ class Shape(NamedTuple):
         return flat
 
     def view(self, flat: torch.Tensor) -> Packed:
-        input_ids, positions, in_tail, read_rows, blocks = flat.split(self._parts)
+        input_ids, positions, in_suffix, read_rows, blocks = flat.split(self._parts)
         plan = Plan(read_rows, blocks.view(-1, BLOCK_FIELDS))
-        return Packed(input_ids[None], positions[None], in_tail[None], plan)
+        return Packed(input_ids[None], positions[None], in_suffix[None], plan)
 
     @property
     def _parts(self) -> list[int]:

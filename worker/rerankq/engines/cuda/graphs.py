@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from rerankq.models.local.engines.packing import Layout
-from rerankq.models.local.engines.plans import Packed, Plan, Shape
-from rerankq.models.local.engines.transfers import upload
+from rerankq.engines.batch import Layout
+from rerankq.engines.cuda.transfers import upload
+from rerankq.engines.plans import Packed, Plan, Shape
 
 MIN_BUCKET_STEP = 128
 # So that the smallest bucket that holds a large batch is at most an eighth too large.
@@ -49,7 +49,7 @@ class Graphs:
         """The model's output, with the bucket's padding. None for a batch that no graph can run."""
         needed = Shape.of(layout)
         bucket = next((bucket for bucket in self._buckets if bucket.shape.holds(needed)), None)
-        if bucket is None or layout.memories:
+        if bucket is None or layout.kv_caches:
             return None
         bucket.inputs.copy_(upload(bucket.shape.flatten(layout), bucket.inputs.device))
         return bucket.replay(), bucket.shape.view(bucket.inputs).plan

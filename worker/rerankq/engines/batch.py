@@ -1,4 +1,4 @@
-"""Lays a batch of prompts end to end, with no padding and with each shared head once."""
+"""Lays a batch of prompts end to end, with no padding and with each shared prefix once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from rerankq.scheduling.engine import TOKEN_BYTES, Memory, Prompt
+from rerankq.scheduling.engine import TOKEN_BYTES, KVCache, Prompt
 
 Integers = npt.NDArray[np.int64]
 
 
 class Segment(NamedTuple):
-    """A run of tokens that attends to itself, and to one earlier run: its head, or its reply so far."""
+    """A run of tokens that attends to itself, and to one earlier run: its prefix, or its reply so far."""
 
     start: int
     length: int
@@ -27,12 +27,12 @@ class Segment(NamedTuple):
 class Layout:
     input_ids: npt.NDArray[np.int32]
     positions: Integers
-    in_tail: npt.NDArray[np.bool_]
+    in_suffix: npt.NDArray[np.bool_]
     segments: Integers
     """A row for each `Segment`."""
     read_rows: Integers
     """For each prompt, the token that its score is read from."""
-    memories: list[Memory] = field(default_factory=list)
+    kv_caches: list[KVCache] = field(default_factory=list)
     """For each segment, where the segments continue replies."""
 
     @property
@@ -41,49 +41,49 @@ class Layout:
 
 
 def pack_whole(prompts: Sequence[Prompt]) -> Layout:
-    parts = [part for prompt in prompts for part in (prompt.head, prompt.tail)]
-    head_lengths, tail_lengths = _lengths(parts).reshape(-1, 2).T
-    lengths = head_lengths + tail_lengths
+    parts = [part for prompt in prompts for part in (prompt.prefix, prompt.suffix)]
+    prefix_lengths, suffix_lengths = _lengths(parts).reshape(-1, 2).T
+    lengths = prefix_lengths + suffix_lengths
     starts, positions = _starts(lengths), count_within(lengths)
     segments = np.column_stack([starts, lengths, starts, 0 * lengths, starts])
-    return Layout(_ids(parts), positions, positions >= np.repeat(head_lengths, lengths), segments, starts)
+    return Layout(_ids(parts), positions, positions >= np.repeat(prefix_lengths, lengths), segments, starts)
 
 
-def pack_with_shared_heads(prompts: Sequence[Prompt]) -> Layout:
+def pack_with_shared_prefixes(prompts: Sequence[Prompt]) -> Layout:
     parts: list[bytes] = []
-    heads: dict[bytes, int] = {}
-    head_of: list[int] = []  # A head's own number, for a head.
+    prefixes: dict[bytes, int] = {}
+    prefix_of: list[int] = []  # A prefix's own number, for a prefix.
     for prompt in prompts:
-        if prompt.head and prompt.head not in heads:
-            heads[prompt.head] = len(parts)
-            head_of.append(len(parts))
-            parts.append(prompt.head)
-        head_of.append(heads.get(prompt.head, len(parts)))
-        parts.append(prompt.tail)
+        if prompt.prefix and prompt.prefix not in prefixes:
+            prefixes[prompt.prefix] = len(parts)
+            prefix_of.append(len(parts))
+            parts.append(prompt.prefix)
+        prefix_of.append(prefixes.get(prompt.prefix, len(parts)))
+        parts.append(prompt.suffix)
 
     lengths = _lengths(parts)
     starts = _starts(lengths)
-    is_tail = np.ones(len(parts), dtype=bool)
-    is_tail[list(heads.values())] = False
-    earlier = np.where(np.array(head_of) == np.arange(len(parts)), 0, lengths[head_of])
+    is_suffix = np.ones(len(parts), dtype=bool)
+    is_suffix[list(prefixes.values())] = False
+    earlier = np.where(np.array(prefix_of) == np.arange(len(parts)), 0, lengths[prefix_of])
     return Layout(
         input_ids=_ids(parts),
         positions=count_within(lengths) + np.repeat(earlier, lengths),
-        in_tail=np.repeat(is_tail, lengths),
-        segments=np.column_stack([starts, lengths, starts[head_of], earlier, starts]),
-        read_rows=(starts + lengths - 1)[is_tail],
+        in_suffix=np.repeat(is_suffix, lengths),
+        segments=np.column_stack([starts, lengths, starts[prefix_of], earlier, starts]),
+        read_rows=(starts + lengths - 1)[is_suffix],
     )
 
 
 def pack_continuations(steps: Sequence[Prompt]) -> Layout:
-    """The keys are then those of each memory in turn, the new ones included."""
-    parts = [step.head + step.tail for step in steps]
-    memories = [step.memory for step in steps if step.memory]
-    lengths, earlier = _lengths(parts), np.array([memory.tokens for memory in memories])
+    """The keys are then those of each KV cache in turn, the new ones included."""
+    parts = [step.prefix + step.suffix for step in steps]
+    kv_caches = [step.kv_cache for step in steps if step.kv_cache]
+    lengths, earlier = _lengths(parts), np.array([kv_cache.tokens for kv_cache in kv_caches])
     key_starts = _starts(earlier + lengths)
     positions = count_within(lengths) + np.repeat(earlier, lengths)
     segments = np.column_stack([_starts(lengths), lengths, key_starts, earlier, key_starts + earlier])
-    return Layout(_ids(parts), positions, positions >= 0, segments, lengths.cumsum() - 1, memories)
+    return Layout(_ids(parts), positions, positions >= 0, segments, lengths.cumsum() - 1, kv_caches)
 
 
 def count_within(lengths: Integers) -> Integers:

@@ -1,6 +1,6 @@
 """Attention over a packed batch as one Triton kernel.
 
-It reads a shared head's keys where they lie, and all that differs between batches is in a table on the
+It reads a shared prefix's keys where they lie, and all that differs between batches is in a table on the
 device. So one CUDA graph serves any batch that fits, whatever the number and the lengths of its prompts.
 """
 
@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rerankq.models.local.engines.plans import BLOCK_TOKENS
+from rerankq.engines.plans import BLOCK_TOKENS
 
 MIN_DOT_SIZE = 16
 

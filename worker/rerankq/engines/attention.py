@@ -4,8 +4,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from rerankq.models.local.engines.packing import Segment
-from rerankq.models.local.engines.plans import Plan
+from rerankq.engines.batch import Segment
+from rerankq.engines.plans import Plan
 
 PACKED_ATTENTION = "rerankq_packed"
 UNLIMITED = 2**30
@@ -35,7 +35,7 @@ def packed_attention(
         queries = query.split([segment.length for segment in plan.segments], dim=2)
         attended = [_attend(*each, plan, scale, reach) for each in zip(queries, keys, values, strict=True)]
         return torch.cat([segment.transpose(1, 2) for segment in attended], dim=1), None
-    if plan.memories:
+    if plan.kv_caches:
         key, value = (
             torch.cat(_remembered(states, plan, (module, part)), dim=2)
             for part, states in enumerate((key, value))
@@ -50,26 +50,26 @@ def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _by_segment(states: torch.Tensor, plan: Plan, layer: object) -> list[torch.Tensor]:
-    """Each segment's keys or values, after those of its head or of its reply so far."""
-    if plan.memories:
+    """Each segment's keys or values, after those of its prefix or of its reply so far."""
+    if plan.kv_caches:
         return _remembered(states, plan, layer)
 
     def with_head(segment: Segment) -> torch.Tensor:
         own = states.narrow(2, segment.start, segment.length)
-        head = segment.earlier_start, segment.earlier_length
-        return torch.cat([states.narrow(2, *head), own], dim=2) if segment.earlier_length else own
+        prefix = segment.earlier_start, segment.earlier_length
+        return torch.cat([states.narrow(2, *prefix), own], dim=2) if segment.earlier_length else own
 
     return list(map(with_head, plan.segments or ()))
 
 
 def _remembered(states: torch.Tensor, plan: Plan, layer: object) -> list[torch.Tensor]:
     remembered = []
-    for memory, new in zip(plan.memories, states.split(plan.step_lengths, dim=2), strict=True):
-        if layer not in memory.state:
-            memory.state[layer] = new.new_empty(1, new.shape[1], memory.capacity, new.shape[3])
-        end = memory.tokens + new.shape[2]
-        memory.state[layer][:, :, memory.tokens : end] = new
-        remembered.append(memory.state[layer][:, :, :end])
+    for kv_cache, new in zip(plan.kv_caches, states.split(plan.step_lengths, dim=2), strict=True):
+        if layer not in kv_cache.state:
+            kv_cache.state[layer] = new.new_empty(1, new.shape[1], kv_cache.capacity, new.shape[3])
+        end = kv_cache.tokens + new.shape[2]
+        kv_cache.state[layer][:, :, kv_cache.tokens : end] = new
+        remembered.append(kv_cache.state[layer][:, :, :end])
     return remembered
 
 

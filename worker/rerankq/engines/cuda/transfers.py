@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rerankq.models.local.engines.packing import Integers
+from rerankq.engines.batch import Integers
 
 
 def upload(numbers: Integers, device: torch.device) -> torch.Tensor:

@@ -10,38 +10,38 @@ import numpy as np
 import torch
 from torch.nn.functional import linear
 
-from rerankq.models.local.engines import attention
-from rerankq.models.local.engines.architectures import PACKABLE, architecture_of, token_types
-from rerankq.models.local.engines.graphs import Graphs, compile_for_recording
-from rerankq.models.local.engines.packing import (
+from rerankq.engines import attention
+from rerankq.engines.architectures import PACKABLE, architecture_of, token_types
+from rerankq.engines.batch import (
     Layout,
     Segment,
     pack_continuations,
     pack_whole,
-    pack_with_shared_heads,
+    pack_with_shared_prefixes,
 )
-from rerankq.models.local.engines.plans import Packed, Plan, Shape
-from rerankq.models.local.engines.transfers import download, upload
+from rerankq.engines.cuda.graphs import Graphs, compile_for_recording
+from rerankq.engines.cuda.transfers import download, upload
+from rerankq.engines.plans import Packed, Plan, Shape
 from rerankq.scheduling.engine import Prompt
 
 
 class PackedEngine:
     """Takes the model over: its stock forward pass no longer works afterwards. Threads may share it."""
 
-    def __init__(self, model: Any, kind: str, tail_type: int) -> None:
+    def __init__(self, model: Any, kind: str, suffix_type: int) -> None:
         self.model = model
-        self.shares_heads = kind == "causal"
+        self.shares_prefixes = kind == "causal"
         self.graphs: Graphs | None = None
         self.has_kernel = attention.has_kernel(model.device, model.base_model.dtype)
         if self.has_kernel:
-            import_module("rerankq.models.local.engines.kernel")  # Triton comes only with torch for GPUs.
+            import_module("rerankq.engines.cuda.kernels")  # Triton comes only with torch for GPUs.
         self._device: torch.device = model.device
-        self._tail_type = tail_type
+        self._suffix_type = suffix_type
         self._launching = threading.Lock()
         model.base_model.set_attn_implementation(attention.PACKED_ATTENTION)
         self._readout = PACKABLE[architecture_of(model)](model)
         self.layers = self._readout.layers
-        if not self.shares_heads:
+        if not self.shares_prefixes:
             # In half precision, good candidates' logits would round to the same value.
             self._readout.head.float()
 
@@ -54,13 +54,13 @@ class PackedEngine:
 
     @torch.inference_mode()
     def run(self, prompts: Sequence[Prompt]) -> list[list[float]]:
-        if not self.shares_heads:
+        if not self.shares_prefixes:
             return self._labels(pack_whole(prompts))
-        single = [prompt for prompt in prompts if prompt.memory is None]
-        steps = [prompt for prompt in prompts if prompt.memory is not None]
-        of_single = iter(self._answers(pack_with_shared_heads(single), single) if single else ())
+        single = [prompt for prompt in prompts if prompt.kv_cache is None]
+        steps = [prompt for prompt in prompts if prompt.kv_cache is not None]
+        of_single = iter(self._answers(pack_with_shared_prefixes(single), single) if single else ())
         of_steps = iter(self._answers(pack_continuations(steps), steps) if steps else ())
-        return [next(of_single if prompt.memory is None else of_steps) for prompt in prompts]
+        return [next(of_single if prompt.kv_cache is None else of_steps) for prompt in prompts]
 
     def _labels(self, layout: Layout) -> list[list[float]]:
         with self._turn():
@@ -74,13 +74,13 @@ class PackedEngine:
         with self._turn():
             rows = self._rows(layout)
             logits = download(linear(rows, vocabulary[upload(np.array(wanted), self._device)].float()))
-            if layout.memories:
-                favourites = download(linear(rows.to(vocabulary.dtype), vocabulary).argmax(-1))
+            if layout.kv_caches:
+                argmax_tokens = download(linear(rows.to(vocabulary.dtype), vocabulary).argmax(-1))
         by_id = [dict(zip(wanted, row, strict=True)) for row in logits()]
-        if layout.memories:
+        if layout.kv_caches:
             # Last, so that a pass that fails can be run again.
-            for memory, step, favourite in zip(layout.memories, prompts, favourites(), strict=True):
-                memory.advance(step, favourite)
+            for kv_cache, step, argmax_token in zip(layout.kv_caches, prompts, argmax_tokens(), strict=True):
+                kv_cache.advance(step, argmax_token)
         return [
             [row[id_] for id_ in prompt.reading.answer_ids]
             for row, prompt in zip(by_id, prompts, strict=True)
@@ -96,7 +96,7 @@ class PackedEngine:
         shape = Shape.of(layout)
         batch = shape.view(upload(shape.flatten(layout), self._device))
         batch.plan.segments = None if self.has_kernel else list(map(Segment._make, layout.segments.tolist()))
-        batch.plan.memories, batch.plan.step_lengths = layout.memories, layout.segments[:, 1].tolist()
+        batch.plan.kv_caches, batch.plan.step_lengths = layout.kv_caches, layout.segments[:, 1].tolist()
         return self._forward(batch), batch.plan
 
     def _forward(self, batch: Packed) -> Any:
@@ -105,7 +105,7 @@ class PackedEngine:
             position_ids=batch.positions + self._readout.first_position,
             use_cache=False,
             plan=batch.plan,
-            **token_types(self.model.config, batch.in_tail, self._tail_type),
+            **token_types(self.model.config, batch.in_suffix, self._suffix_type),
         ).last_hidden_state
 
     @contextlib.contextmanager
