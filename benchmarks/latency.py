@@ -8,8 +8,9 @@ from benchmarks import harness
 from benchmarks.harness import Collection, changed
 from benchmarks.targets import Targets, ms, percentile
 from rerankq import Config, Request, RerankClient
+from rerankq.cores import usable_cores
 from rerankq.kafka.connection import cluster
-from rerankq.models.local.tuning import CPU_BATCH_TOKENS
+from rerankq.models.local.warmup import CPU_BATCH_TOKENS_PER_CORE
 
 BULK_BACKLOG = 100_000
 HUGE_DOCUMENTS = 10_000
@@ -31,7 +32,7 @@ async def one_by_one(client: RerankClient, requests: list[Request]) -> list[floa
 
 async def one_batch_seconds(client: RerankClient) -> float:
     """The time of a request that just fills a batch of bulk work: eight prompts of 128 tokens."""
-    words = CPU_BATCH_TOKENS // 16 - 4
+    words = CPU_BATCH_TOKENS_PER_CORE * usable_cores() // 16 - 4
     results = [await client.rerank("river", ["water " * words] * 8) for _ in range(9)]
     return statistics.median(result.stages[0].ms for result in results) / 1000
 

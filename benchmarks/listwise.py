@@ -10,22 +10,23 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import harness
+from benchmarks.interception import Interceptor
 from benchmarks.targets import Targets
 from rerankq import Config, Reranker
-from rerankq.engines.packed import PackedEngine
+from rerankq.engines import registry
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def record_windows() -> list[list[int]]:
+def record_windows(interceptor: Interceptor) -> list[list[int]]:
     """From now on, note the prompt of each reply that the engine begins."""
-    prompts, run = [], PackedEngine.run
+    prompts = []
 
-    def recording(engine, batch):
+    def recording(run, batch):
         prompts.extend(step.token_ids for step in batch if step.kv_cache and not step.kv_cache.tokens)
-        return run(engine, batch)
+        return run(batch)
 
-    PackedEngine.run = recording
+    interceptor.around = recording
     return prompts
 
 
@@ -50,10 +51,12 @@ async def main() -> None:
     stage = {"use": "model", "mode": "listwise", "max_document_tokens": args.max_document_tokens}
     model = {"model": MODEL, "device": "cpu", "self_check": False}
     requests = args.collection.head(args.requests, args.documents)
+    interceptor = Interceptor()
+    registry.ENGINES = interceptor.engines
     async with Reranker(
         Config(models={"model": model}, pipelines={"default": {"stages": [stage]}})
     ) as reranker:
-        prompts, started = record_windows(), time.perf_counter()
+        prompts, started = record_windows(interceptor), time.perf_counter()
         results = await asyncio.gather(*map(reranker.submit, requests))
         ours = time.perf_counter() - started
 

@@ -7,20 +7,21 @@ import sys
 from collections.abc import Sequence
 
 from rerankq.cli.app import main
+from rerankq.engines import registry
 from rerankq.engines.batch import Layout
-from rerankq.engines.packed import PackedEngine
 from rerankq.engines.plans import Shape
-from rerankq.models.local import tuning
+from rerankq.engines.unpadded import Output, UnpaddedEngine
 from rerankq.models.local.devices import GPU_SWITCH_INTERVAL_S
 from rerankq.models.local.text.plain_text import PlainText, Slot
 
 FILL, TOKENS = PlainText.fill, {}
 
 
-def no_forward_pass(_engine: PackedEngine, layout: Layout) -> list[list[float]]:
-    """Still builds the array that a GPU would be sent. The logits differ, so that there is sorting to do."""
-    Shape.of(layout).flatten(layout)
-    return (layout.segments[:, 1:2] % 17 - 8.0).tolist()
+class NoOpEngine(UnpaddedEngine):
+    def run_layout(self, layout: Layout, token_ids: list[int] | None) -> list[Output]:
+        """Still builds the array that a GPU would be sent. The logits differ, so there is sorting to do."""
+        Shape.of(layout).flatten(layout)
+        return list(map(Output, (layout.segments[:, 1:2] % 17 - 8.0).tolist()))
 
 
 def without_tokenizing(plain: PlainText, slot: Slot, texts: Sequence[str], max_tokens: int) -> list[bytes]:
@@ -30,8 +31,7 @@ def without_tokenizing(plain: PlainText, slot: Slot, texts: Sequence[str], max_t
 
 
 if __name__ == "__main__":
-    PackedEngine._labels = no_forward_pass
-    tuning.Halves = lambda engine: engine
+    registry.ENGINES = [registry.EngineFactory("no-op", lambda *_: True, lambda *_: NoOpEngine())]
     if "--no-tokenizing" in sys.argv:
         sys.argv.remove("--no-tokenizing")
         PlainText.fill = without_tokenizing

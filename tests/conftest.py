@@ -5,7 +5,9 @@ import torch
 from hypothesis import settings
 
 from benchmarks.harness import own_topics
+from benchmarks.interception import Interceptor
 from rerankq import Config
+from rerankq.engines import registry
 from rerankq.kafka.local.broker import LocalBroker
 from tests.support.tiny_models import TinyModels
 
@@ -35,3 +37,11 @@ def config(servers):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return TinyModels(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def interceptor(monkeypatch):
+    """Stands before the engine of each model that the test loads."""
+    interceptor = Interceptor()
+    monkeypatch.setattr(registry, "ENGINES", interceptor.engines)
+    return interceptor

@@ -16,14 +16,15 @@ DOCUMENTS = [RELEVANT, IRRELEVANT, "Bake the bread for forty minutes."]
 
 
 async def test_one_forward_pass_carries_several_messages_each_scored_against_its_own_query(
-    config, monkeypatch
+    config, interceptor
 ):
     config.models["default"].device = "cpu"
+    config.models["default"].precision = "fp32"
     await produce(
         config, *(body(n, query, documents=DOCUMENTS) for n, query in enumerate(QUERIES)), partition=0
     )
     async with Reranker(config) as reranker:
-        passes = record_passes(monkeypatch)
+        passes = record_passes(interceptor)
         async with running_worker(config, reranker):
             results = await await_results(config, len(QUERIES))
 

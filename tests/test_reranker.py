@@ -7,7 +7,6 @@ import pytest
 import pytest_asyncio
 
 from rerankq import Config, Request, Reranker
-from rerankq.engines.packed import PackedEngine
 from tests.support.helpers import order, reranker_with
 from tests.support.texts import IRRELEVANT, LONG, PASSAGES, QUERY, RELEVANT, RUSSIAN, RUSSIAN_QUERY, TOO_LONG
 from tests.support.tiny_models import MINILM, MULTILINGUAL, SMOLLM2
@@ -107,17 +106,17 @@ async def test_which_deadline_applies(reranker, fields, options, status):
     assert result.status == status
 
 
-async def test_the_result_leaves_at_its_deadline_while_a_forward_pass_is_stuck(tiny, monkeypatch):
-    run, unstuck, passes = PackedEngine.run, threading.Event(), []
+async def test_the_result_leaves_at_its_deadline_while_a_forward_pass_is_stuck(tiny, interceptor):
+    unstuck, passes = threading.Event(), []
 
-    def stuck_after_one_pass(engine, prompts):
+    def stuck_after_one_pass(run, prompts):
         passes.append(prompts)
         if len(passes) > 1:
             unstuck.wait()
-        return run(engine, prompts)
+        return run(prompts)
 
     async with reranker_with(tiny.settings("bert", batch_tokens=1)) as reranker:
-        monkeypatch.setattr(PackedEngine, "run", stuck_after_one_pass)
+        interceptor.around = stuck_after_one_pass
         try:
             result = await reranker.rerank(QUERY, PASSAGES, deadline_ms=1000)
         finally:
@@ -125,10 +124,10 @@ async def test_the_result_leaves_at_its_deadline_while_a_forward_pass_is_stuck(t
     assert (result.status, result.reason, result.stages[0].scored) == ("partial", "deadline", 1)
 
 
-async def test_a_non_finite_score_is_unscored_and_never_cached(tiny, monkeypatch):
+async def test_a_non_finite_score_is_unscored_and_never_cached(tiny, interceptor, monkeypatch):
     async with reranker_with(tiny.settings("bert")) as reranker:
         with monkeypatch.context() as patch:
-            patch.setattr(PackedEngine, "run", lambda *_: [[-1], [math.nan], [1]])
+            patch.setattr(interceptor, "around", lambda *_: [[-1], [math.nan], [1]])
             broken = await reranker.rerank(QUERY, ["a", "b", "c"])
         mended = await reranker.rerank(QUERY, ["a", "b", "c"])
     assert (broken.status, broken.reason, order(broken)) == ("partial", "model_error", [2, 1, 0])

@@ -16,7 +16,8 @@ UNBROKEN = "x" * 2**20
 WITH_A_FRAGILE_DEVICE = """
 import threading
 from rerankq.cli.app import main
-from rerankq.engines.packed import PackedEngine
+from rerankq.engines import registry
+from benchmarks.interception import Interceptor
 
 def lost(*_):
     raise RuntimeError("CUDA error: unspecified launch failure")
@@ -24,13 +25,14 @@ def lost(*_):
 def stuck(*_):
     threading.Event().wait()
 
-def run(engine, prompts, run=PackedEngine.run):
+def fail_on_seven(run, prompts):
     if len(prompts) == 7:
-        PackedEngine.run = {fault}
+        interceptor.around = {fault}
         {fault}()
-    return run(engine, prompts)
+    return run(prompts)
 
-PackedEngine.run = run
+interceptor = Interceptor()
+interceptor.around, registry.ENGINES = fail_on_seven, interceptor.engines
 main()
 """
 

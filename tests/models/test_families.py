@@ -56,7 +56,15 @@ def t5_logits():
 )
 async def test_t5_pointwise(t5_logits, profile, prompt, yes, no):
     rows = [t5_logits(prompt.format(QUERY, passage)) for passage in PASSAGES]
-    found = await scores({"model": FLAN_T5, "device": "cpu", "profile": profile, "self_check": not profile})
+    found = await scores(
+        {
+            "model": FLAN_T5,
+            "device": "cpu",
+            "precision": "fp32",
+            "profile": profile,
+            "self_check": not profile,
+        }
+    )
     assert found == probabilities([row[yes] - row[no] for row in rows])
 
 
@@ -74,12 +82,12 @@ async def test_t5_pointwise(t5_logits, profile, prompt, yes, no):
     ],
 )
 def test_t5_pairwise(t5_logits, profile, prompt, reply, answers, caplog):
-    host = local_host(model=FLAN_T5, device="cpu", profile=profile)
+    host = local_host(model=FLAN_T5, device="cpu", precision="fp32", profile=profile)
     sheet = Scoresheet(question(QUERY), [Passage(IRRELEVANT), Passage(RELEVANT)], Urgency(0))
     prompts = LocalJudge(host, StageConfig(use="m", mode="pairwise"))._prompts(sheet, [Comparison([0, 1])])
     expected = t5_logits(prompt.format(QUERY, IRRELEVANT, RELEVANT), reply)[answers].tolist()
     assert host.model.runner.engine.run(prompts) == [pytest.approx(expected, abs=1e-3)]
-    assert "fast path disagrees" not in caplog.text
+    assert "disagrees" not in caplog.text
 
 
 async def test_one_real_model_serves_every_mode_at_once():
@@ -156,7 +164,12 @@ def save_modular(checkpoint, folder, pooling, width):
     ]
     model = CrossEncoder(modules=layers, device="cpu", activation_fn=torch.nn.Sigmoid())
     model.save_pretrained(str(folder / "reranker"))
-    return model, {"model": str(folder / "reranker"), "device": "cpu", "self_check": False}
+    return model, {
+        "model": str(folder / "reranker"),
+        "device": "cpu",
+        "precision": "fp32",
+        "self_check": False,
+    }
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,9 @@
 import pytest
-import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from rerankq.engines import attention
-from rerankq.engines.padded import PaddedEngine
 from rerankq.errors import ModelError
-from rerankq.models.local import checks, devices
 from rerankq.models.profiles import PROFILES, choose_profile
-from tests.support.helpers import local_scorer, reranker_with
+from tests.support.helpers import reranker_with
 from tests.support.tiny_models import MINILM
 
 
@@ -32,7 +28,6 @@ def test_a_profile_comes_from_the_config_or_the_table_and_never_from_part_of_a_n
         ("bert", {"device": "cuda:99"}, "no device cuda:99"),
         ("bert", {"device": "gpu"}, "none of auto, cpu"),
         ("bert", {"precision": "fp8"}, "fp8 needs a GPU"),
-        ("deberta", {"precision": "int8"}, "int8 needs the packed engine"),
         ("bert", {"scripts": ["Russian"]}, "'Russian' is not a script"),
         ("bert", {"model": "./absent"}, "no such folder"),
     ],
@@ -74,24 +69,3 @@ async def test_a_model_that_prefers_the_irrelevant_passage_is_refused(tmp_path):
     model.save_pretrained(tmp_path)
     AutoTokenizer.from_pretrained(MINILM).save_pretrained(tmp_path)
     await assert_refused("plainly relevant", {"model": str(tmp_path)})
-
-
-@pytest.mark.parametrize("broken", [lambda query, *_: query, lambda *_: 1 / 0], ids=["wrong", "raising"])
-def test_a_broken_fast_path_is_loudly_replaced_by_the_stock_one(monkeypatch, caplog, broken):
-    monkeypatch.setattr(attention, "_attend", broken)
-    scorer, engine = local_scorer(device="cpu")
-    [relevant], [irrelevant], _long = engine.run(checks.probes(scorer.prompter))
-    assert type(engine) is PaddedEngine
-    assert relevant > 5 > -5 > irrelevant
-    assert "fast path disagrees" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("capability", "usual", "for_t5"),
-    [((9, 0), torch.bfloat16, torch.bfloat16), ((7, 5), torch.float16, torch.float32)],
-)
-def test_precision_follows_the_hardware(monkeypatch, capability, usual, for_t5):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert devices.choose_dtype("auto", torch.device("cuda")) is usual
-    assert devices.choose_dtype("auto", torch.device("cuda"), overflows_fp16=True) is for_t5
-    assert devices.choose_dtype("auto", torch.device("cpu")) is torch.float32

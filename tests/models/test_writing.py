@@ -91,9 +91,9 @@ async def test_concurrent_rankings_equal_stock_generation(tiny, name, device):
     assert [(result.status, result.stages[0].calls) for result in results] == [("ok", 1)] * 3
 
 
-async def test_windows_of_several_requests_share_passes_up_to_max_concurrency(tiny, monkeypatch):
+async def test_windows_of_several_requests_share_passes_up_to_max_concurrency(tiny, interceptor):
     async with reranker_with(tiny.settings("llama", max_concurrency=4), LISTWISE) as reranker:
-        passes = record_passes(monkeypatch)
+        passes = record_passes(interceptor)
         results = await asyncio.gather(*(reranker.rerank(f"query {n}", DOCUMENTS) for n in range(8)))
     assert max(len({step.kv_cache for step in steps}) for steps in passes) == 4
     assert all(result.repair_rate == 1 for result in results), "a random model has to be steered"

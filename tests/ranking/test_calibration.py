@@ -5,7 +5,7 @@ from pydantic import ValidationError
 
 from rerankq.config import StageConfig
 from rerankq.errors import ModelError, RerankqError
-from rerankq.ranking.calibration import Calibration, fingerprint_of, load_calibration
+from rerankq.ranking.calibration import Calibration, fingerprints_of, load_calibration
 from rerankq.ranking.pool import probability
 from tests.support.fakes import PerfectJudge, TableScorer, cascade, rank
 from tests.support.helpers import order
@@ -48,9 +48,9 @@ async def test_a_later_stages_scores_are_left_alone():
 
 def test_a_file_is_refused_for_another_fingerprint(tmp_path):
     (path := tmp_path / "c.json").write_text(VERSION_1)
-    assert load_calibration(path, "f").slope == 0.5
+    assert load_calibration(path, ["e", "f"]).slope == 0.5
     with pytest.raises(ModelError, match="another fingerprint"):
-        load_calibration(path, "g")
+        load_calibration(path, ["g"])
 
 
 @pytest.mark.parametrize(
@@ -64,12 +64,12 @@ def test_a_file_is_refused_for_another_fingerprint(tmp_path):
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, cause):
     (path := tmp_path / "c.json").write_text(text)
     with pytest.raises(RerankqError, match=cause):
-        load_calibration(path, "f")
+        load_calibration(path, ["e", "f"])
 
 
 def test_the_fingerprint_covers_what_shapes_a_score_and_nothing_else():
     def of(model="m", **settings):
-        return fingerprint_of(StageConfig(use="x", **settings), model)
+        return fingerprints_of(StageConfig(use="x", **settings), [model] if model else [])[0]
 
     assert len({of(), of("n"), of(hint="h"), of(max_document_tokens=64), of(max_chunks_per_doc=2)}) == 5
     assert of() == of(depth=3, name="y")

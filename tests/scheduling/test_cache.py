@@ -155,7 +155,13 @@ class TestRedis:
 
     async def test_only_the_very_same_model_finds_a_score(self, redis, tmp_path):
         async def cached(**model):
-            model = {"model": str(tmp_path), "self_check": False, "device": "cpu", **model}
+            model = {
+                "model": str(tmp_path),
+                "self_check": False,
+                "device": "cpu",
+                "precision": "fp32",
+                **model,
+            }
             async with reranker_with(
                 model, cache={"redis_url": redis.url, "redis_timeout_ms": 5000}
             ) as reranker:

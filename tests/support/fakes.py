@@ -18,6 +18,7 @@ class TableScorer:
     fingerprint = "table@1"
     takes_instruction = True
     gives_probabilities = False
+    calibration_fingerprints = ()
 
     def __init__(self, logits, *, hangs=False, seconds=0):
         self.name = "table@1"

@@ -3,7 +3,7 @@ import time
 
 from rerankq import Config, Reranker
 from rerankq.config import ModelConfig, StageConfig
-from rerankq.engines.packed import PackedEngine
+from rerankq.engines import registry
 from rerankq.models.local.host import Host
 from rerankq.models.local.loading import load_model
 from rerankq.models.local.scorer import LocalScorer
@@ -36,21 +36,25 @@ def local_scorer(**settings):
 
 
 def engine_of(host):
-    engine = host.model.runner.engine
-    return getattr(engine, "whole", engine)
+    """Without the streams around it, if it has any."""
+    return getattr(host.model.engine, "inner", host.model.engine)
 
 
-def record_passes(monkeypatch):
-    """The prompts of each packed pass from now on. The first is slow, as on a busy device."""
-    run, passes = PackedEngine.run, []
+def only_engine(monkeypatch, name):
+    monkeypatch.setattr(registry, "ENGINES", [each for each in registry.ENGINES if each.name == name])
 
-    def spy(engine, prompts):
+
+def record_passes(interceptor):
+    """The prompts of each pass from now on. The first is slow, as on a busy device."""
+    passes = []
+
+    def spy(run, prompts):
         passes.append(prompts)
         if len(passes) == 1:
             time.sleep(0.5)
-        return run(engine, prompts)
+        return run(prompts)
 
-    monkeypatch.setattr(PackedEngine, "run", spy)
+    interceptor.around = spy
     return passes
 
 

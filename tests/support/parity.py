@@ -4,8 +4,7 @@ import functools
 
 import pytest
 
-from rerankq.models.local.checks import TOLERANCE
-from rerankq.models.local.devices import DTYPES
+from rerankq.engines.parity import TOLERANCE
 from tests.support.helpers import question
 from tests.support.texts import PASSAGES, QUERY
 
@@ -23,7 +22,7 @@ def prompts_for(scorer, pairs):
 
 def assert_parity(scorer, engine, pairs, expected, precision="fp32"):
     prompts = prompts_for(scorer, pairs)
-    absolute, relative = TOLERANCE[DTYPES[precision]]
+    absolute, relative = TOLERANCE[precision]
     close = functools.partial(pytest.approx, abs=absolute, rel=relative)
     assert max(expected) - min(expected) > 0.05, "logits this alike would prove nothing"
     assert list(map(scorer.logit, engine.run(prompts))) == close(expected)

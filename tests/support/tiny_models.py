@@ -71,16 +71,25 @@ class TinyModels:
         return str(folder)
 
     def settings(self, name, **overrides):
-        return {"model": self[name], "self_check": False, "device": "cpu", **overrides}
+        return {"model": self[name], "self_check": False, "device": "cpu", "precision": "fp32", **overrides}
 
 
-def save_tiny_model(name, folder, seed=0):
+def save_tiny_model(name, folder, seed=2):
     class_name, borrowed_from, shape = (PACKED | PADDED | UNUSABLE)[name]
     tokenizer = AutoTokenizer.from_pretrained(borrowed_from)
-    model_class = getattr(transformers, class_name)
-    torch.manual_seed(seed)
-    model_class(model_class.config_class(vocab_size=len(tokenizer), **shape)).save_pretrained(folder)
+    config = shape | {"vocab_size": len(tokenizer)}
+    random_model(getattr(transformers, class_name), config, seed).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def random_model(model_class, config, seed=0):
+    torch.manual_seed(seed)
+    model = model_class(model_class.config_class(**config))
+    # Biases start at 0 and norms at 1, which would hide an engine that forgot them.
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
 
 
 def chat_prompt(tokenizer, query, passage, instruction=""):

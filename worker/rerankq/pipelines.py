@@ -8,7 +8,7 @@ from typing import Protocol
 from rerankq.config import CacheConfig, Config, ModelConfig, StageConfig
 from rerankq.errors import ModelError, on_one_line
 from rerankq.extras import needing_extra
-from rerankq.ranking.calibration import Calibration, fingerprint_of, load_calibration
+from rerankq.ranking.calibration import Calibration, fingerprints_of, load_calibration
 from rerankq.ranking.cascade import Cascade
 from rerankq.ranking.ordering import Ordering
 from rerankq.ranking.pointwise import Pointwise
@@ -79,7 +79,8 @@ def _calibration(backend: Backend, model: ModelConfig, stage: StageConfig) -> Ca
     if stage.calibration is None:
         return None
     with _blaming(model, f" in the stage {stage.name!r}"):
-        return load_calibration(stage.calibration, fingerprint_of(stage, backend.scorer(stage).fingerprint))
+        fingerprints = fingerprints_of(stage, backend.scorer(stage).calibration_fingerprints)
+        return load_calibration(stage.calibration, fingerprints)
 
 
 @contextlib.contextmanager

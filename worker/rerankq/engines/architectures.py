@@ -1,12 +1,12 @@
 """The architectures that run packed: where each keeps its head, and what its last layer may skip."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 
 from rerankq.engines.modular import ModularClassifier
 from rerankq.engines.plans import Plan
@@ -32,30 +32,8 @@ class _LastEncoderLayer(nn.Module):
         self.layer = layer
 
     def forward(self, hidden: torch.Tensor, *_: object, plan: Plan, **__: object) -> Any:
-        rows = hidden[:, plan.read_rows]
-        if plan.segments is None:
-            attended = self.layer.attention.self(hidden, plan=plan)[0][:, plan.read_rows]
-        else:
-            attended = self._attend(rows[0], hidden.split([each.length for each in plan.segments], dim=1))
-        return self.layer.feed_forward_chunk(self.layer.attention.output(attended, rows))
-
-    def _attend(self, rows: torch.Tensor, prompts: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Applies the keys' and values' weights to each prompt's one query, not to its many tokens."""
-        stock = self.layer.attention.self
-        heads = stock.num_attention_heads
-        to_key, to_value = (linear.weight.unflatten(0, (heads, -1)) for linear in (stock.key, stock.value))
-        # The keys' bias adds the same to all of a query's scores, which softmax ignores.
-        queries = torch.einsum("phd,hdm->phm", stock.query(rows).unflatten(-1, (heads, -1)), to_key)
-        mixed = [
-            scaled_dot_product_attention(query[None, None], prompt[None], prompt[None], scale=stock.scaling)[
-                0
-            ]
-            for query, prompt in zip(queries.contiguous(), prompts, strict=True)
-        ]
-        values: torch.Tensor = (
-            torch.einsum("phm,hdm->phd", torch.cat(mixed), to_value).flatten(1) + stock.value.bias
-        )
-        return values[None]
+        attended = self.layer.attention.self(hidden, plan=plan)[0][:, plan.read_rows]
+        return self.layer.feed_forward_chunk(self.layer.attention.output(attended, hidden[:, plan.read_rows]))
 
 
 class _LastDecoderLayer(nn.Module):
@@ -85,19 +63,11 @@ def _mean(hidden: torch.Tensor, read_rows: torch.Tensor) -> torch.Tensor:
     return torch.segment_reduce(hidden.float(), "mean", offsets=bounds, unsafe=True)
 
 
-def _encoder(model: Any, head: nn.Module) -> Readout:
-    layers = model.base_model.encoder.layer
+def _encoder(model: Any) -> Readout:
+    head, layers = classifier_head(model), model.base_model.encoder.layer
+    model.base_model.pooler = None
     layers[-1] = _LastEncoderLayer(layers[-1])
     return Readout(layers, _already_pooled, head, first_position(model.config))
-
-
-def _bert(model: Any) -> Readout:
-    pooler, model.bert.pooler = model.bert.pooler, None
-    return _encoder(model, nn.Sequential(pooler, model.classifier))
-
-
-def _roberta(model: Any) -> Readout:
-    return _encoder(model, model.classifier)
 
 
 def _modernbert(model: Any) -> Readout:
@@ -115,6 +85,12 @@ def _llama(model: Any) -> Readout:
     return Readout(layers, _already_pooled, model.get_output_embeddings())
 
 
+def classifier_head(model: Any) -> nn.Module:
+    """Of a model of the BERT family. Only BERT itself has a pooler before its classifier."""
+    pooler = getattr(model.base_model, "pooler", None)
+    return nn.Sequential(pooler or nn.Identity(), model.classifier)
+
+
 def first_position(config: Any) -> int:
     """RoBERTa and its heirs number positions from just past the padding token's id."""
     return config.pad_token_id + 1 if config.model_type in ("roberta", "xlm-roberta", "camembert") else 0
@@ -124,22 +100,32 @@ def architecture_of(model: Any) -> str:
     return type(model.base_model if isinstance(model, ModularClassifier) else model).__name__
 
 
-def token_types(config: Any, in_suffix: torch.Tensor, suffix_type: int) -> dict[str, torch.Tensor]:
-    has_types = getattr(config, "type_vocab_size", 0) > suffix_type > 0
-    return {"token_type_ids": in_suffix * suffix_type} if has_types else {}
+def has_token_types(config: Any, suffix_type: int) -> bool:
+    return getattr(config, "type_vocab_size", 0) > suffix_type > 0
 
+
+def token_types(config: Any, in_suffix: torch.Tensor, suffix_type: int) -> dict[str, torch.Tensor]:
+    return {"token_type_ids": in_suffix * suffix_type} if has_token_types(config, suffix_type) else {}
+
+
+BERT_FAMILY = (
+    "BertForSequenceClassification",
+    "ElectraForSequenceClassification",
+    "RobertaForSequenceClassification",
+    "XLMRobertaForSequenceClassification",
+)
+LLAMA_FAMILY = (
+    "GemmaForCausalLM",
+    "LlamaForCausalLM",
+    "MistralForCausalLM",
+    "Qwen2ForCausalLM",
+    "Qwen3ForCausalLM",
+)
 
 # Each prepares a model in place, after which its stock forward pass no longer works.
 PACKABLE: dict[str, Callable[[Any], Readout]] = {
-    "BertForSequenceClassification": _bert,
-    "ElectraForSequenceClassification": _roberta,
-    "RobertaForSequenceClassification": _roberta,
-    "XLMRobertaForSequenceClassification": _roberta,
+    **dict.fromkeys(BERT_FAMILY, _encoder),
+    **dict.fromkeys(LLAMA_FAMILY, _llama),
     "ModernBertForSequenceClassification": _modernbert,
     "ModernBertModel": _modular,
-    "GemmaForCausalLM": _llama,
-    "LlamaForCausalLM": _llama,
-    "MistralForCausalLM": _llama,
-    "Qwen2ForCausalLM": _llama,
-    "Qwen3ForCausalLM": _llama,
 }

@@ -39,6 +39,10 @@ class Layout:
     def tokens(self) -> int:
         return len(self.input_ids)
 
+    @property
+    def wants_argmax(self) -> bool:
+        return any(kv_cache.wants_argmax for kv_cache in self.kv_caches)
+
 
 def pack_whole(prompts: Sequence[Prompt]) -> Layout:
     parts = [part for prompt in prompts for part in (prompt.prefix, prompt.suffix)]
@@ -84,6 +88,11 @@ def pack_continuations(steps: Sequence[Prompt]) -> Layout:
     positions = count_within(lengths) + np.repeat(earlier, lengths)
     segments = np.column_stack([_starts(lengths), lengths, key_starts, earlier, key_starts + earlier])
     return Layout(_ids(parts), positions, positions >= 0, segments, lengths.cumsum() - 1, kv_caches)
+
+
+def batch_tokens(prompts: Sequence[Prompt], *, shares_prefixes: bool) -> int:
+    with_prefix = {prompt.prefix: prompt for prompt in prompts}.values() if shares_prefixes else prompts
+    return sum(each.prefix_tokens for each in with_prefix) + sum(each.suffix_tokens for each in prompts)
 
 
 def count_within(lengths: Integers) -> Integers:

@@ -1,90 +1,79 @@
-"""The fast engine: a batch runs as one row of tokens, with no padding."""
+"""The packed engine: a stock model's own layers, run on a batch as one row of tokens with no padding."""
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.functional import linear
 
 from rerankq.engines import attention
 from rerankq.engines.architectures import PACKABLE, architecture_of, token_types
-from rerankq.engines.batch import (
-    Layout,
-    Segment,
-    pack_continuations,
-    pack_whole,
-    pack_with_shared_prefixes,
-)
+from rerankq.engines.base import EngineSpec
+from rerankq.engines.batch import Layout, Segment
 from rerankq.engines.cuda.graphs import Graphs, compile_for_recording
 from rerankq.engines.cuda.transfers import download, upload
+from rerankq.engines.parity import disagreement
 from rerankq.engines.plans import Packed, Plan, Shape
+from rerankq.engines.unpadded import Output, UnpaddedEngine, head_logits
+from rerankq.logs import log
 from rerankq.scheduling.engine import Prompt
 
 
-class PackedEngine:
+class PackedEngine(UnpaddedEngine):
     """Takes the model over: its stock forward pass no longer works afterwards. Threads may share it."""
 
-    def __init__(self, model: Any, kind: str, suffix_type: int) -> None:
+    def __init__(self, model: Any, spec: EngineSpec) -> None:
         self.model = model
-        self.shares_prefixes = kind == "causal"
+        self.shares_prefixes = spec.kind == "causal"
         self.graphs: Graphs | None = None
         self.has_kernel = attention.has_kernel(model.device, model.base_model.dtype)
         if self.has_kernel:
             import_module("rerankq.engines.cuda.kernels")  # Triton comes only with torch for GPUs.
         self._device: torch.device = model.device
-        self._suffix_type = suffix_type
+        self._spec = spec
         self._launching = threading.Lock()
         model.base_model.set_attn_implementation(attention.PACKED_ATTENTION)
         self._readout = PACKABLE[architecture_of(model)](model)
-        self.layers = self._readout.layers
         if not self.shares_prefixes:
             # In half precision, good candidates' logits would round to the same value.
             self._readout.head.float()
 
     @torch.inference_mode()
     def record_graphs(self, max_tokens: int) -> None:
-        compile_for_recording(self.layers)
+        compile_for_recording(self._readout.layers)
         # Models of one architecture share a limit, which two of them could use up.
         with torch._dynamo.config.patch(recompile_limit=64):
             self.graphs = Graphs(self._forward, self._device, max_tokens)
 
+    def warm_up(self, probes: list[Prompt], batch_tokens: int) -> None:
+        """Records CUDA graphs, and keeps them only if they agree with the passes that they replace."""
+        if not (self._spec.compile and self.has_kernel):
+            return
+        log.info("compiling, and recording CUDA graphs", batch_tokens=batch_tokens)
+
+        expected = self.run(probes[:1]) + self.run(probes)
+        try:
+            self.record_graphs(batch_tokens)
+            cause = disagreement(self.run(probes[:1]) + self.run(probes), expected, self._spec.precision)
+        except Exception as error:
+            cause = repr(error)
+        if cause:
+            self.graphs = None
+            log.error("the CUDA graphs do not work, so slower passes are used", cause=cause)
+
     @torch.inference_mode()
-    def run(self, prompts: Sequence[Prompt]) -> list[list[float]]:
-        if not self.shares_prefixes:
-            return self._labels(pack_whole(prompts))
-        single = [prompt for prompt in prompts if prompt.kv_cache is None]
-        steps = [prompt for prompt in prompts if prompt.kv_cache is not None]
-        of_single = iter(self._answers(pack_with_shared_prefixes(single), single) if single else ())
-        of_steps = iter(self._answers(pack_continuations(steps), steps) if steps else ())
-        return [next(of_single if prompt.kv_cache is None else of_steps) for prompt in prompts]
-
-    def _labels(self, layout: Layout) -> list[list[float]]:
-        with self._turn():
-            logits = download(self._readout.head(self._rows(layout)[:, None]).flatten(1))
-        return list(logits())
-
-    def _answers(self, layout: Layout, prompts: Sequence[Prompt]) -> list[list[float]]:
-        """Computes only the answer tokens' logits, in fp32."""
-        wanted = sorted({id_ for prompt in prompts for id_ in prompt.reading.answer_ids})
-        vocabulary: Any = self._readout.head.weight
+    def run_layout(self, layout: Layout, token_ids: list[int] | None) -> list[Output]:
+        head: Any = self._readout.head
         with self._turn():
             rows = self._rows(layout)
-            logits = download(linear(rows, vocabulary[upload(np.array(wanted), self._device)].float()))
-            if layout.kv_caches:
-                argmax_tokens = download(linear(rows.to(vocabulary.dtype), vocabulary).argmax(-1))
-        by_id = [dict(zip(wanted, row, strict=True)) for row in logits()]
-        if layout.kv_caches:
-            # Last, so that a pass that fails can be run again.
-            for kv_cache, step, argmax_token in zip(layout.kv_caches, prompts, argmax_tokens(), strict=True):
-                kv_cache.advance(step, argmax_token)
-        return [
-            [row[id_] for id_ in prompt.reading.answer_ids]
-            for row, prompt in zip(by_id, prompts, strict=True)
-        ]
+            logits = download(head_logits(rows, head, token_ids))
+            argmax_tokens = None
+            if layout.wants_argmax:
+                argmax_tokens = download(linear(rows.to(head.weight.dtype), head.weight).argmax(-1))
+        return list(map(Output, logits(), argmax_tokens()) if argmax_tokens else map(Output, logits()))
 
     def _rows(self, layout: Layout) -> torch.Tensor:
         """What the head reads: a row for each prompt."""
@@ -105,7 +94,7 @@ class PackedEngine:
             position_ids=batch.positions + self._readout.first_position,
             use_cache=False,
             plan=batch.plan,
-            **token_types(self.model.config, batch.in_suffix, self._suffix_type),
+            **token_types(self.model.config, batch.in_suffix, self._spec.suffix_type),
         ).last_hidden_state
 
     @contextlib.contextmanager

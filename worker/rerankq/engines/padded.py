@@ -8,19 +8,20 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from rerankq.engines.architectures import token_types
+from rerankq.engines.base import EngineSpec, LocalEngine
 from rerankq.scheduling.engine import KVCache, Prompt, Reading
 
 # A new pass is started rather than pad a prompt by more than this share.
 MAX_PADDING = 0.12
 
 
-class PaddedEngine:
-    shares_prefixes = False
+class PaddedEngine(LocalEngine):
+    """Given an unchanged model, it is the reference that other engines are compared with."""
 
-    def __init__(self, model: Any, kind: str, suffix_type: int) -> None:
+    def __init__(self, model: Any, spec: EngineSpec) -> None:
         self.model = model
-        self._kind = kind
-        self._suffix_type = suffix_type
+        self._kind = spec.kind
+        self._suffix_type = spec.suffix_type
         arguments = inspect.signature(model.forward).parameters
         self._keeps_some_logits = "logits_to_keep" in arguments
         self._cache_argument = "cache" if "cache" in arguments else "past_key_values"

@@ -1,45 +1,41 @@
-"""Linear layers in 8 bits. Each token has a scale of its own, so its batch mates cannot change it."""
+"""Replaces a stock model's linear layers, with oneDNN's on a CPU or with fp8 ones on a GPU."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import nn
 
-TINY = 1e-12
-# Adding this leaves a float's nearest integer in its lowest byte, several times quicker than a conversion.
-ROUNDER = 2.0**23
+
+def replace_linears(model: nn.Module, replace: Callable[[nn.Linear, bool], nn.Module]) -> None:
+    """Those in the model's stacks of layers, in place. `replace` is told whether one is in a last layer.
+
+    8 bits are not for a last layer, since the score is read straight from it.
+    """
+    for child in model.children():
+        if isinstance(child, nn.ModuleList):
+            for layer in child:
+                _replace_in(layer, replace, is_last=layer is child[-1])
+        else:
+            replace_linears(child, replace)
 
 
-class Int8Linear(nn.Module):
-    """For a CPU, on oneDNN."""
+def _replace_in(module: nn.Module, replace: Callable[[nn.Linear, bool], nn.Module], *, is_last: bool) -> None:
+    for name, child in module.named_children():
+        if isinstance(child, nn.Linear):
+            setattr(module, name, replace(child, is_last))
+        else:
+            _replace_in(child, replace, is_last=is_last)
 
-    # Seven bits, since without VNNI a sum of two products saturates at 16.
-    MAX_WEIGHT = 63
-    ZERO_POINT = 128
 
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        weight = linear.weight.detach()
-        scales = _scales(weight, self.MAX_WEIGHT)
-        packed = torch.ops.onednn.qlinear_prepack((weight / scales).round().to(torch.int8), None)
-        self._weight = packed, scales.flatten(), torch.zeros(len(weight), dtype=torch.int64)
-        self._bias = torch.zeros(len(weight)) if linear.bias is None else linear.bias.detach()
-
-    def forward(self, hidden: Any) -> torch.Tensor:
-        # Kept on the tensor, since the query, key and value projections are all given the same one.
-        if not hasattr(hidden, "in_8_bits"):
-            scales = _scales(hidden, 127)
-            shifted = (hidden * scales.reciprocal()).add_(ROUNDER + self.ZERO_POINT)
-            hidden.in_8_bits = shifted.view(torch.int32).to(torch.uint8), scales
-        rows, scales = hidden.in_8_bits
-        products = torch.ops.onednn.qlinear_pointwise(
-            rows, 1.0, self.ZERO_POINT, *self._weight, None, 1.0, 0, torch.float32, "none", [], ""
-        )
-        return torch.addcmul(self._bias, products, scales, out=products)
+def quantize_to_fp8(model: nn.Module) -> None:
+    replace_linears(model, lambda stock, is_last: stock if is_last else Fp8Linear(stock))
 
 
 class Fp8Linear(nn.Module):
-    """For Ada and later GPUs. Compiling fuses the scaling into the operations on either side."""
+    """For Ada and later GPUs. Each token has a scale of its own, so its batch mates cannot change it.
+
+    Compiling fuses the scaling into the operations on either side.
+    """
 
     DTYPE = torch.float8_e4m3fn
     LARGEST = torch.finfo(DTYPE).max
@@ -60,21 +56,5 @@ class Fp8Linear(nn.Module):
         return output.to(hidden.dtype).view(*hidden.shape[:-1], -1)
 
     def _quantized(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        scales = _scales(rows.float(), self.LARGEST)
+        scales = rows.float().abs().amax(-1, keepdim=True).clamp(min=1e-12) / self.LARGEST
         return (rows / scales).clamp(-self.LARGEST, self.LARGEST).to(self.DTYPE), scales
-
-
-QUANTIZED = {"int8": Int8Linear, "fp8": Fp8Linear}
-
-
-def quantize(layers: nn.ModuleList, precision: str) -> None:
-    """In place. The last layer is left: it is mostly pruned away, and the score is read straight from it."""
-    for module in [module for layer in list(layers)[:-1] for module in layer.modules()]:
-        for name, child in module.named_children():
-            if isinstance(child, nn.Linear):
-                setattr(module, name, QUANTIZED[precision](child))
-
-
-def _scales(rows: torch.Tensor, largest: float) -> torch.Tensor:
-    # Two passes that only read are quicker than abs(), which writes a copy.
-    return torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True)).clamp(min=TINY) / largest

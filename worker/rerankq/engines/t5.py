@@ -12,23 +12,24 @@ class _CrossAttention(nn.Module):
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
-        self.stock = stock
+        self.q, self.o, self.heads = stock.q, stock.o, stock.n_heads
+        self.to_key, self.to_value = (
+            nn.Buffer(each.weight.unflatten(0, (self.heads, -1))) for each in (stock.k, stock.v)
+        )
 
     def forward(
         self, hidden: torch.Tensor, *, mask: torch.Tensor | None, key_value_states: torch.Tensor, **_: object
     ) -> tuple[torch.Tensor, None, None]:
-        stock, heads = self.stock, self.stock.n_heads
-        to_key, to_value = (linear.weight.unflatten(0, (heads, -1)) for linear in (stock.k, stock.v))
-        queries = torch.einsum("bqhd,hdm->bhqm", stock.q(hidden).unflatten(-1, (heads, -1)), to_key)
+        queries = torch.einsum("bqhd,hdm->bhqm", self.q(hidden).unflatten(-1, (self.heads, -1)), self.to_key)
         scores = torch.einsum("bhqm,btm->bhqt", queries, key_value_states).float()
         if mask is not None:
             scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
         attended = torch.einsum("bhqt,btm->bhqm", scores.softmax(-1).to(hidden.dtype), key_value_states)
-        return stock.o(torch.einsum("bhqm,hdm->bqhd", attended, to_value).flatten(2)), None, None
+        return self.o(torch.einsum("bhqm,hdm->bqhd", attended, self.to_value).flatten(2)), None, None
 
 
-def streamline(model: Any) -> Any:
-    """Changes the model in place, and returns it."""
+def streamline(model: Any) -> None:
+    """Changes the model in place."""
     for block in model.decoder.block:
         block.layer[1].EncDecAttention = _CrossAttention(block.layer[1].EncDecAttention)
     for block in (*model.encoder.block, *model.decoder.block):
@@ -36,4 +37,3 @@ def streamline(model: Any) -> Any:
         if isinstance(feed_forward.act, NewGELUActivation):
             # One kernel in place of eight.
             feed_forward.act = nn.GELU(approximate="tanh")
-    return model

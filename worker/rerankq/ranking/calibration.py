@@ -35,20 +35,22 @@ def log_odds(score: float) -> float:
     return math.log(max(score, EDGE) / max(1 - score, EDGE))
 
 
-def fingerprint_of(stage: StageConfig, model_fingerprint: str | None) -> str:
-    """Covers the model, and the settings of the stage that shape its scores."""
-    if model_fingerprint is None:
+def fingerprints_of(stage: StageConfig, model_fingerprints: list[str]) -> list[str]:
+    """Each covers the model, and the settings of the stage that shape its scores."""
+    if not model_fingerprints:
         raise ModelError("a calibration is tied to one model, so a server's model needs a 'revision'")
     limits = stage.max_query_tokens, stage.max_document_tokens, stage.max_chunks_per_doc
-    return hashlib.sha256(orjson.dumps([model_fingerprint, stage.hints, *limits])).hexdigest()
+    return [
+        hashlib.sha256(orjson.dumps([each, stage.hints, *limits])).hexdigest() for each in model_fingerprints
+    ]
 
 
-def load_calibration(path: Path, fingerprint: str) -> Calibration:
+def load_calibration(path: Path, fingerprints: list[str]) -> Calibration:
     """Raises `ModelError` if it was fitted for any other fingerprint."""
     calibration = Calibration.read(path)
-    if calibration.fingerprint != fingerprint:
+    if calibration.fingerprint not in fingerprints:
         raise ModelError(
             f"{path} was fitted for another fingerprint, that of {calibration.model}: the weights, "
-            "precision, prompt, hint or token limits differ, so run `rerankq calibrate` again"
+            "quantization, prompt, hint or token limits differ, so run `rerankq calibrate` again"
         )
     return calibration

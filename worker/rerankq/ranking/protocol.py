@@ -93,6 +93,10 @@ class Scorer(Model, Protocol):
     @property
     def gives_probabilities(self) -> bool: ...
 
+    @property
+    def calibration_fingerprints(self) -> list[str]:
+        """Those that a calibration for this model may have. A new one gets the first. Empty if unknown."""
+
     def expected_seconds(self, passages: list[Passage]) -> float:
         """About how long scoring would take with no other work about."""
 

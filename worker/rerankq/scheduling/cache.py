@@ -55,6 +55,7 @@ class CachedScorer:
         self.fingerprint = fingerprint
         self.takes_instruction = scorer.takes_instruction
         self.gives_probabilities = scorer.gives_probabilities
+        self.calibration_fingerprints = scorer.calibration_fingerprints
         self.can_read = scorer.can_read
         self.expected_seconds = scorer.expected_seconds
         self._scorer = scorer

@@ -31,12 +31,14 @@ class KVCache:
 
     capacity: int
     """The most tokens that it will have to hold."""
+    wants_argmax: bool = True
+    """Whether each step must set `argmax_token`, which takes the logits of the whole vocabulary."""
     tokens: int = 0
     argmax_token: int | None = None
     """The token that the model would write next, given a free choice."""
     state: dict[object, Any] = field(default_factory=dict)
 
-    def advance(self, step: "Prompt", argmax_token: int) -> None:
+    def advance(self, step: "Prompt", argmax_token: int | None) -> None:
         self.tokens += step.tokens
         self.argmax_token = argmax_token
 

@@ -1,10 +1,10 @@
 """Divides a machine and a configuration among workers, so that together they keep to the limits of one."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rerankq.config import Config, ModelConfig
+from rerankq.cores import usable_cores
 from rerankq.errors import ConfigError
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
@@ -27,7 +27,7 @@ def divide(config: Config, gpus: Mapping[int, str | None]) -> list[Share]:
                 _share_server(name, model, place, len(gpus))
             else:
                 _assign_device(name, model, has_gpu=gpu is not None)
-        threads = str(max(_part(_threads(), place, len(gpus)), 1))
+        threads = str(max(_part(usable_cores(), place, len(gpus)), 1))
         environment = dict.fromkeys(THREAD_VARIABLES, threads) | {"CUDA_VISIBLE_DEVICES": gpu or ""}
         shares.append(Share(str(number), own, environment))
     return shares
@@ -36,12 +36,6 @@ def divide(config: Config, gpus: Mapping[int, str | None]) -> list[Share]:
 def _part(total: int, place: int, workers: int) -> int:
     """The parts add up to `total`."""
     return len(range(place, total, workers))
-
-
-def _threads() -> int:
-    if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
-        return int(chosen)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _share_server(name: str, model: ModelConfig, place: int, workers: int) -> None:

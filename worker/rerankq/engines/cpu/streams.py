@@ -1,69 +1,93 @@
-"""Runs the two halves of a batch side by side, each on half of a CPU's threads.
+"""Streams: threads that each run a part of a batch on one core.
 
-Threads that share every operation wait for each other hundreds of times a pass. Halves wait once.
+Threads that share every operation wait for each other hundreds of times a pass. Streams seldom wait.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from itertools import chain
+from typing import TypeVar
 
 import torch
 
-from rerankq.scheduling.engine import Engine, Prompt
+from rerankq.engines.base import LocalEngine
+from rerankq.engines.batch import batch_tokens
+from rerankq.engines.cpu.allocator import keep_freed_memory
+from rerankq.scheduling.engine import Prompt
 
-# Past this, the larger half takes longer than the whole would.
-MAX_SHARE = 0.54
-# Below this, a pass is spent reading the weights, which each half would do again.
-MIN_TOKENS = 256
+# Below this, a stream spends its time reading the weights, which every stream does for itself.
+MIN_STREAM_TOKENS = 128
+# Streams are about this much more efficient than threads that share every operation.
+STREAM_GAIN = 1.15
+
+Part = TypeVar("Part")
+Output = TypeVar("Output")
 
 
-class Halves:
-    def __init__(self, whole: Engine) -> None:
-        self.whole = whole
-        self.shares_prefixes = whole.shares_prefixes
-        self._threads = [ThreadPoolExecutor(1, "half") for _ in range(2)]
-        count = torch.get_num_threads()
+class CpuStreams:
+    """A stream for each of the calling thread's torch threads."""
+
+    def __init__(self) -> None:
+        self.count = torch.get_num_threads()
+        self._threads = [ThreadPoolExecutor(1, "stream") for _ in range(self.count)]
         for thread in self._threads:
-            thread.submit(_use_threads, max(count // 2, 1)).result()
+            thread.submit(_use_one_core).result()
         # The last call anywhere also sets the number that new threads start with.
-        torch.set_num_threads(count)
+        torch.set_num_threads(self.count)
+
+    def map(self, work: Callable[[Part], Output], parts: Sequence[Part]) -> list[Output]:
+        """Runs all parts at once, each on a stream of its own."""
+        running = [self._threads[number].submit(work, part) for number, part in enumerate(parts)]
+        wait(running)
+        return [each.result() for each in running]
+
+    def close(self) -> None:
+        for thread in self._threads:
+            thread.shutdown(wait=False)
+
+
+def split_evenly(prompts: Sequence[Prompt], streams: int, *, shares_prefixes: bool) -> list[list[int]]:
+    """The prompts' places in a group for each stream, or in one group where streams would be slower."""
+
+    def tokens(places: Sequence[int]) -> int:
+        return batch_tokens([prompts[place] for place in places], shares_prefixes=shares_prefixes)
+
+    everything = list(range(len(prompts)))
+    groups: list[list[int]] = [[] for _ in range(streams)]
+    loads = [0] * streams
+    for place in sorted(everything, key=lambda place: -prompts[place].tokens):
+        lightest = loads.index(min(loads))
+        groups[lightest].append(place)
+        loads[lightest] += prompts[place].suffix_tokens if shares_prefixes else prompts[place].tokens
+    share = tokens(everything) / streams
+    is_worth_it = share >= MIN_STREAM_TOKENS and max(map(tokens, groups)) <= STREAM_GAIN * share
+    # A step of a reply must not be run again because another stream failed.
+    if not is_worth_it or any(prompt.kv_cache for prompt in prompts):
+        return [everything]
+    return [group for group in groups if group]
+
+
+class StreamedEngine(LocalEngine):
+    """Spreads the prompts of a batch over streams, for an engine that runs a stock model's own layers."""
+
+    def __init__(self, inner: LocalEngine) -> None:
+        self.inner = inner
+        self.shares_prefixes = inner.shares_prefixes
+        self._streams = CpuStreams()
+        keep_freed_memory()
 
     def run(self, prompts: Sequence[Prompt]) -> list[list[float]]:
-        places = _balanced(
-            [prompt.suffix_tokens if self.shares_prefixes else prompt.tokens for prompt in prompts]
-        )
-        halves = [[prompts[place] for place in half] for half in places]
-        tokens = self._tokens(prompts)
-        is_worth_it = tokens >= MIN_TOKENS and max(map(self._tokens, halves)) <= MAX_SHARE * tokens
-        # A step of a reply must not be run again because the other half failed.
-        if not is_worth_it or any(prompt.kv_cache for prompt in prompts):
-            return self.whole.run(prompts)
-        running = [
-            thread.submit(self.whole.run, half) for thread, half in zip(self._threads, halves, strict=True)
-        ]
-        wait(running)
-        logits = dict(zip(places[0] + places[1], running[0].result() + running[1].result(), strict=True))
+        groups = split_evenly(prompts, self._streams.count, shares_prefixes=self.shares_prefixes)
+        if len(groups) == 1:
+            return self.inner.run(prompts)  # On this thread, torch has all the cores.
+        outputs = self._streams.map(self.inner.run, [[prompts[place] for place in group] for group in groups])
+        logits = dict(zip(chain(*groups), chain(*outputs), strict=True))
         return [logits[place] for place in range(len(prompts))]
 
-    def _tokens(self, prompts: Sequence[Prompt]) -> int:
-        heads = {prompt.prefix: prompt for prompt in prompts}.values() if self.shares_prefixes else prompts
-        return sum(prompt.prefix_tokens for prompt in heads) + sum(prompt.suffix_tokens for prompt in prompts)
+    def close(self) -> None:
+        self._streams.close()
 
 
-def _balanced(sizes: list[int]) -> tuple[list[int], list[int]]:
-    """The places of the sizes, in two groups with the most even sums that there are."""
-    # Bit n of reachable[i] says that some of the first i sizes add up to n.
-    reachable = [1]
-    for size in sizes:
-        reachable.append(reachable[-1] | reachable[-1] << size)
-    left = (reachable[-1] & ((2 << sum(sizes) // 2) - 1)).bit_length() - 1
-    halves: tuple[list[int], list[int]] = [], []
-    for place in reversed(range(len(sizes))):
-        is_needed = not reachable[place] >> left & 1
-        halves[is_needed].append(place)
-        left -= sizes[place] * is_needed
-    return halves
-
-
-def _use_threads(count: int) -> None:
+def _use_one_core() -> None:
     torch.get_num_threads()  # A thread's first use of torch would otherwise undo the next line.
-    torch.set_num_threads(count)
+    torch.set_num_threads(1)

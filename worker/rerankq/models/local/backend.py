@@ -34,6 +34,8 @@ async def open_local(
     loaded = await asyncio.get_running_loop().run_in_executor(threads, load_model, model, config.profiles)
     host = Host(model, loaded, scheduler, share_pairs=config.cache.enabled)
     resources.callback(host.close)
+    # Runs first, so that no batch is sent to a closed engine.
+    resources.push_async_callback(scheduler.device.close)
     return LocalBackend(host)
 
 

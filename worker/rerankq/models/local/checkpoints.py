@@ -70,10 +70,15 @@ class Checkpoint:
     def load_model(self, kind: str, device: torch.device, dtype: torch.dtype) -> Any:
         if self._head_modules:
             encoder = self._load(AutoModel, dtype)
-            return ModularClassifier(encoder, self._head_modules, self._fetch).to(device).eval()
+            return (
+                ModularClassifier(encoder, self._head_modules, self._fetch)
+                .to(device)
+                .eval()
+                .requires_grad_(False)
+            )
         if kind == "classifier" and self.config.num_labels > 2:
             raise ModelError(f"it has {self.config.num_labels} labels, and a reranker has one or two")
-        return self._load(LOADERS[kind], dtype).to(device).eval()
+        return self._load(LOADERS[kind], dtype).to(device).eval().requires_grad_(False)
 
     def _load(self, loader: Any, dtype: torch.dtype) -> Any:
         model, report = loader.from_pretrained(

@@ -1,38 +1,58 @@
-"""Start-up checks of the fast paths against the stock tokenizer and the stock forward pass."""
-
-from collections.abc import Callable
-
-import torch
+"""The prompts that a model is checked with at start-up, and the check of its tokens."""
 
 from rerankq.errors import ModelError
 from rerankq.models.local.text.answers import reading_of
 from rerankq.models.local.text.prompts import Prompter
 from rerankq.models.user_text import PLACEHOLDER
 from rerankq.ranking.asking import IRRELEVANT, PLAIN_QUESTION, RELEVANT
-from rerankq.scheduling.engine import TOKEN_BYTES, Engine, KVCache, Prompt, Reading
+from rerankq.ranking.protocol import Question
+from rerankq.scheduling.engine import Prompt, Reading
 
 LONG = " ".join(
     f"On day {day} the barge carried {day * 7} sacks of grain down the river." for day in range(60)
 )
 
-# (absolute, relative). Half precision rounds differently in kernels that add in another order.
-TOLERANCE = {
-    torch.float32: (1e-3, 0),
-    torch.float16: (0.1, 0.02),
-    torch.bfloat16: (0.4, 0.05),
-    torch.float8_e4m3fn: (1.0, 0.1),
+# For each query: its answer, and a passage on its topic that does not answer it.
+VARIED = {
+    "how do vaccines train the immune system": [
+        "A vaccine shows the body a harmless piece of a virus, so that B cells make antibodies against it.",
+        "The clinic gives flu vaccines on Mondays from 9:30 a.m. No appointment is needed.",
+    ],
+    "define amortization": [
+        "Amortization is the gradual repayment of a loan by regular payments of interest and principal.",
+        "Mortgage rates rose to 6.8% in March, and lenders reported 12% fewer applications.",
+    ],
+    "Warm water slows the growth of cold-water corals.": [
+        "In 42 colonies kept at 8, 10 and 12 °C, calcification fell by 31% in the warmest tanks (p < 0.01).",
+        "Coral reefs shelter a quarter of all marine species, and draw millions of divers a year.",
+    ],
+    "python read a file line by line": [
+        "Open it in a with statement and loop over it: for line in file: print(line).",
+        "The reticulated python is the world's longest snake, and can grow to more than six metres.",
+    ],
 }
 
 
 def probes(prompter: Prompter) -> list[Prompt]:
     """Two short prompts and a long one."""
+    return _prompts(prompter, PLAIN_QUESTION, [RELEVANT, IRRELEVANT, LONG])
+
+
+def varied_probes(prompter: Prompter) -> list[Prompt]:
+    """Enough prompts of differing relevance to measure the error of 8 bits."""
+    return [
+        prompt
+        for query, passages in VARIED.items()
+        for prompt in _prompts(prompter, PLAIN_QUESTION._replace(query=query), passages)
+    ]
+
+
+def _prompts(prompter: Prompter, question: Question, passages: list[str]) -> list[Prompt]:
     form = prompter.form
     others = [IRRELEVANT] if form.passage else []
     reading = reading_of(prompter, form.answers or (form.labels_for(2) if others else ()), check=False)
-    frame = prompter.frame(PLAIN_QUESTION, 1 + len(others))
-    return [
-        prompter.group_prompt(frame, [text, *others], reading)[0] for text in (RELEVANT, IRRELEVANT, LONG)
-    ]
+    frame = prompter.frame(question, 1 + len(others))
+    return [prompter.group_prompt(frame, [text, *others], reading)[0] for text in passages]
 
 
 def check_tokens(prompter: Prompter) -> None:
@@ -51,24 +71,3 @@ def check_tokens(prompter: Prompter) -> None:
         expected = tokenizer.encode(PLAIN_QUESTION.query, RELEVANT).ids
     if prompt.token_ids != expected:
         raise ModelError("its prompt is tokenized differently in pieces than as a whole")
-
-
-def in_two_steps(engine: Engine, prompt: Prompt) -> list[float]:
-    """A causal prompt's logits by the path that writes replies."""
-    kv_cache = KVCache(prompt.tokens)
-    engine.run([Prompt(b"", prompt.prefix + prompt.suffix[:-TOKEN_BYTES], prompt.reading, kv_cache)])
-    return engine.run([Prompt(b"", prompt.suffix[-TOKEN_BYTES:], prompt.reading, kv_cache)])[0]
-
-
-def disagreement(
-    run: Callable[[], list[list[float]]], expected: list[list[float]], dtype: torch.dtype
-) -> str | None:
-    """What is wrong with a faster way to get the `expected` logits, if anything."""
-    absolute, relative = TOLERANCE[dtype]
-    try:
-        found = run()
-        pairs = [pair for rows in zip(found, expected, strict=True) for pair in zip(*rows, strict=True)]
-    except Exception as error:
-        return repr(error)
-    agrees = all(abs(a - b) <= absolute + relative * abs(b) for a, b in pairs)
-    return None if agrees else f"its logits were {found}, not {expected}"

@@ -5,12 +5,9 @@ import sys
 import torch
 
 from rerankq.config.models import Precision
-from rerankq.engines.cpu.allocator import keep_freed_memory
+from rerankq.cores import usable_cores
 from rerankq.errors import ModelError
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-DTYPES |= {"int8": torch.float32, "fp8": torch.bfloat16}  # For all that is not quantized.
 # Python's own 5 ms is how long a GPU could stand idle, for each call to it, while the event loop is busy.
 GPU_SWITCH_INTERVAL_S = 0.0002
 
@@ -28,19 +25,23 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", int(index or 0))
 
 
-def choose_dtype(precision: Precision, device: torch.device, *, overflows_fp16: bool = False) -> torch.dtype:
-    """By the hardware, not the checkpoint: bf16 is several times slower than fp32 on most CPUs."""
+def choose_precisions(
+    precision: Precision, device: torch.device, *, overflows_fp16: bool = False
+) -> list[str]:
+    """Those to try, fastest first. `auto` goes by the hardware, not by the checkpoint."""
     if precision == "int8" and device.type != "cpu":
         raise ModelError("int8 is for a CPU; a recent GPU has fp8")
     if precision == "fp8" and (device.type == "cpu" or torch.cuda.get_device_capability(device) < (8, 9)):
         raise ModelError("fp8 needs a GPU of the Ada or Hopper generation, or later")
     if precision != "auto":
-        return DTYPES[precision]
+        return [precision]
     if device.type == "cpu":
-        return torch.float32
+        from rerankq.engines.cpu.speeds import is_bf16_faster  # Loads numba, which a GPU does without.
+
+        return ["bf16", "fp32"] if is_bf16_faster() else ["fp32"]
     if torch.cuda.get_device_capability(device) >= (8, 0):
-        return torch.bfloat16
-    return torch.float32 if overflows_fp16 else torch.float16
+        return ["bf16"]
+    return ["fp32" if overflows_fp16 else "fp16"]
 
 
 def prepare(device: torch.device) -> None:
@@ -48,5 +49,5 @@ def prepare(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         sys.setswitchinterval(GPU_SWITCH_INTERVAL_S)
-    else:
-        keep_freed_memory()
+    elif (cores := usable_cores()) < torch.get_num_threads():
+        torch.set_num_threads(cores)  # torch counts physical cores, and knows nothing of a cgroup's quota.

@@ -50,6 +50,7 @@ class Host:
     def close(self) -> None:
         for thread in self._tokenizing.values():
             thread.shutdown(wait=False)
+        self.model.engine.close()
 
     def prompter(self, form: PromptFormat, count: int, *, keeps_room_for_reply: bool = False) -> Prompter:
         """Raises `ModelError` if the format cannot work for `count` passages."""
@@ -59,9 +60,9 @@ class Host:
             checks.check_tokens(prompter)
         return prompter
 
-    def fingerprint(self, prompter: Prompter, count: int) -> str:
+    def fingerprint(self, prompter: Prompter, count: int, identity: str) -> str:
         texts = prompter.template(count, prompter.form.takes_instruction).texts
-        return fingerprint(prompter.form, self.model.weights, texts, self.model.tokenizing.context_tokens)
+        return fingerprint(prompter.form, identity, texts, self.model.tokenizing.context_tokens)
 
     def job(self, prompts: Sequence[Prompt], urgency: Urgency, traffic: Traffic) -> Job:
         return Job(self.model.runner, prompts, urgency, traffic, share=self._share_pairs)

@@ -30,7 +30,7 @@ class LocalJudge:
         self._stage = stage
         self._writes = readout == "text"
         self._prompter = host.prompter(form, stage.group_size, keeps_room_for_reply=self._writes)
-        self.fingerprint = host.fingerprint(self._prompter, stage.group_size)
+        self.fingerprint = host.fingerprint(self._prompter, stage.group_size, model.identity)
         labels = form.labels_for(stage.group_size)
         answers = () if self._writes else form.answers or labels
         self._reading = reading_of(self._prompter, answers, check=host.config.self_check)

@@ -1,38 +1,40 @@
 """From a model's settings to an engine that has proved itself on its device."""
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from rerankq.config import ModelConfig
-from rerankq.engines import t5
-from rerankq.engines.architectures import PACKABLE, architecture_of
-from rerankq.engines.packed import PackedEngine
-from rerankq.engines.padded import PaddedEngine
-from rerankq.engines.quantization import QUANTIZED, quantize
-from rerankq.errors import ModelError
+from rerankq.engines.base import EngineSpec, LocalEngine
 from rerankq.logs import log
 from rerankq.models.local import checks
 from rerankq.models.local.checkpoints import Checkpoint
-from rerankq.models.local.devices import choose_device, choose_dtype, prepare
+from rerankq.models.local.devices import choose_device, choose_precisions, prepare
+from rerankq.models.local.selection import select_engine
 from rerankq.models.local.text.plain_text import PlainText
 from rerankq.models.local.text.prompts import Prompter, Tokenizing
-from rerankq.models.local.tuning import tuned
+from rerankq.models.local.warmup import warm_up
 from rerankq.models.profiles import choose_profile
 from rerankq.models.scripts import Literacy
 from rerankq.prompt_formats import Profile
-from rerankq.scheduling.engine import Engine, Prompt
 from rerankq.scheduling.jobs import Runner
+
+# How stored calibrations name each precision. One that was fitted in any of a group's serves them all.
+UNQUANTIZED = ("torch.float32", "torch.bfloat16", "torch.float16")
+CALIBRATED_PRECISIONS = {"int8": ("torch.float32 int8",), "fp8": ("torch.bfloat16 fp8",)}
 
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A checkpoint, ready to be prompted and run."""
+
     name: str
-    weights: str
-    """Differs wherever the same tokens could give different logits."""
+    engine: LocalEngine
+    identity: str
+    """Differs wherever the same tokens could give different logits, or take a different time."""
+    calibration_identities: list[str]
+    """Those of all models whose scores differ from this one's only by rounding."""
     profile: Profile
     tokenizing: Tokenizing
     literacy: Literacy
@@ -45,67 +47,37 @@ def load_model(config: ModelConfig, profiles: Mapping[str, Profile] | None = Non
     prepare(device)
     checkpoint = Checkpoint.open(config.model, config.revision)
     profile = choose_profile(config.model, checkpoint.architecture, config.profile, profiles)
-    dtype = choose_dtype(config.precision, device, overflows_fp16=profile.kind == "seq2seq")
+    precisions = choose_precisions(config.precision, device, overflows_fp16=profile.kind == "seq2seq")
     context_tokens = checkpoint.context_tokens(config.context_tokens or profile.context_tokens)
     backend = checkpoint.tokenizer.backend_tokenizer
+    literacy = Literacy.named(config.scripts) if config.scripts else Literacy.of(backend)
     tokenizing = Tokenizing(
         checkpoint.tokenizer, PlainText(backend, config.cached_words), profile.kind, context_tokens
     )
     prompter = Prompter(profile.formats[0], tokenizing)
-    probes = checks.probes(prompter)
     suffix_type = prompter.template(1, False).suffix_type
+    specs = [EngineSpec(profile.kind, device, each, suffix_type, config.compile) for each in precisions]
 
-    load = functools.partial(checkpoint.load_model, profile.kind, device, dtype)
-    engine = _fastest_engine(load, profile.kind, suffix_type, probes if config.self_check else [], dtype)
-    weights = f"{checkpoint.revision} {dtype}"
-    if config.precision in QUANTIZED:
-        if not isinstance(engine, PackedEngine):
-            raise ModelError(f"{config.precision} needs the packed engine, which this model cannot use here")
-        quantize(engine.layers, config.precision)
-        weights += f" {config.precision}"
+    engine, engine_name, precision = select_engine(checkpoint, specs, prompter if config.self_check else None)
     name = f"{config.model}@{checkpoint.revision}"
-    runner = tuned(engine, device, config, probes, name)
+    runner = warm_up(engine, device, config, checks.probes(prompter), name)
     log.info(
         "model loaded",
         model=name,
         device=str(device),
-        dtype=str(dtype),
-        engine=type(engine).__name__,
+        engine=engine_name,
+        precision=precision,
         batch_tokens=runner.batch_tokens,
+        **({"cores": torch.get_num_threads()} if device.type == "cpu" else {}),
     )
+    calibrated = CALIBRATED_PRECISIONS.get(precision, UNQUANTIZED)
     return LoadedModel(
         name=name,
-        weights=weights,
+        engine=engine,
+        identity=f"{checkpoint.revision} {device.type} {engine_name} {precision}",
+        calibration_identities=[f"{checkpoint.revision} {each}" for each in calibrated],
         profile=profile,
         tokenizing=tokenizing,
-        literacy=Literacy.named(config.scripts) if config.scripts else Literacy.of(backend),
+        literacy=literacy,
         runner=runner,
     )
-
-
-def _fastest_engine(
-    load: Callable[[], Any], kind: str, suffix_type: int, probes: list[Prompt], dtype: torch.dtype
-) -> Engine:
-    """The architecture's fast path, where it has one that agrees with the stock model on the probes."""
-    model = load()
-    stock = PaddedEngine(model, kind, suffix_type)
-    is_t5 = architecture_of(model) == "T5ForConditionalGeneration"
-    if not is_t5 and architecture_of(model) not in PACKABLE:
-        return stock
-    expected = [stock.run([prompt])[0] for prompt in probes]
-    fast = (
-        PaddedEngine(t5.streamline(model), kind, suffix_type)
-        if is_t5
-        else PackedEngine(model, kind, suffix_type)
-    )
-    writes = bool(probes) and kind == "causal"
-
-    def found() -> list[list[float]]:
-        return fast.run(probes) + ([checks.in_two_steps(fast, probes[0])] if writes else [])
-
-    if not (cause := probes and checks.disagreement(found, expected + expected[:writes], dtype)):
-        return fast
-    log.error("the fast path disagrees with the stock model, so the slower stock one is used", cause=cause)
-    # The fast path changed the model, so it is read again, once its memory is free.
-    model.to("meta")
-    return PaddedEngine(load(), kind, suffix_type)

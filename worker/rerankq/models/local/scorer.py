@@ -26,7 +26,10 @@ class LocalScorer:
         self._host = host
         self._template = self.prompter.template(1, form.takes_instruction)
         self._max_tokens = stage.max_document_tokens * stage.max_chunks_per_doc
-        self.fingerprint = host.fingerprint(self.prompter, 1)
+        self.fingerprint = host.fingerprint(self.prompter, 1, model.identity)
+        self.calibration_fingerprints = [
+            host.fingerprint(self.prompter, 1, identity) for identity in model.calibration_identities
+        ]
 
     def expected_seconds(self, passages: list[Passage]) -> float:
         tokens = (

@@ -65,6 +65,10 @@ class RemoteScorer(_Reader):
     def gives_probabilities(self) -> bool:
         return not self.reads_logprobs
 
+    @property
+    def calibration_fingerprints(self) -> list[str]:
+        return [self.fingerprint] if self.fingerprint else []
+
     def expected_seconds(self, passages: list[Passage]) -> float:
         return self.caller.expected_seconds(len(passages))
 

@@ -13,7 +13,8 @@ from rerankq.offline.inputs.collection import Collection, JudgedSource
 from rerankq.offline.inputs.provenance import query_hash
 from rerankq.offline.running.bench import Outcome, open_bench, with_pipelines
 from rerankq.offline.running.session import Session
-from rerankq.ranking.calibration import Calibration, fingerprint_of, log_odds
+from rerankq.ranking.calibration import Calibration, fingerprints_of, log_odds
+from rerankq.ranking.pointwise import Pointwise
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,10 @@ class CalibrateCommand:
         collection = self.source.read(config, session.complaints)
         with open_bench(config, session) as bench:
             stage = bench.stages(self.pipeline)[-1]
-            model = stage.methods[0].model
-            fingerprint = fingerprint_of(stage.config, model.fingerprint)
+            [method] = stage.methods
+            assert isinstance(method, Pointwise)
+            model = method.model
+            fingerprint = fingerprints_of(stage.config, model.calibration_fingerprints)[0]
             outcomes = bench.run(self.pipeline, collection.requests, self.pipeline)
         scores, relevant, queries = _labelled_scores(collection, outcomes)
         held_out = HeldOut.of(scores, relevant, queries, self.target)

@@ -38,6 +38,7 @@ class RecordedScorer(_Recorded):
     def __init__(self, scorer: Scorer, recorder: Recorder) -> None:
         super().__init__(scorer, recorder)
         self.gives_probabilities = scorer.gives_probabilities
+        self.calibration_fingerprints = scorer.calibration_fingerprints
         self._scorer = scorer
 
     async def score(self, sheet: Scoresheet) -> None:

@@ -7,10 +7,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rerankq.engines import registry
 from rerankq.engines.batch import pack_whole
 from rerankq.engines.cuda import graphs
-from rerankq.engines.quantization import quantize
-from rerankq.models.local import checks, tuning
+from rerankq.engines.packed import PackedEngine
+from rerankq.engines.parity import disagreement, in_two_steps
+from rerankq.engines.quantization import quantize_to_fp8
+from rerankq.models.local import warmup
 from tests.support.helpers import local_scorer
 from tests.support.parity import PAIRS, assert_parity, prompts_for
 from tests.support.texts import LONG, QUERY, RELEVANT
@@ -27,6 +30,9 @@ FEW = [(QUERY, RELEVANT), ("Trains", LONG[:450]), (QUERY, "Bread")]
 
 @pytest.fixture
 def on_the_cuda_path(tiny, monkeypatch):
+    packed = registry.EngineFactory("packed", lambda *_: True, PackedEngine)
+    monkeypatch.setattr(registry, "ENGINES", [packed])
+
     def load(name, **settings):
         scorer, engine = local_scorer(**tiny.settings(name, **settings))
         interpret_the_kernel(monkeypatch, engine)
@@ -52,7 +58,7 @@ def test_replies_and_oversized_batches_pass_the_graphs_by(tiny, on_the_cuda_path
     prompts, expected = prompts_for(scorer, FEW), stock_logits(tiny["qwen2-sliding"], FEW)
     assert engine.graphs.run(pack_whole(prompts)) is None
     assert list(map(scorer.logit, engine.run(prompts))) == pytest.approx(expected, abs=1e-3)
-    assert scorer.logit(checks.in_two_steps(engine, prompts[0])) == pytest.approx(expected[0], abs=1e-3)
+    assert scorer.logit(in_two_steps(engine, prompts[0])) == pytest.approx(expected[0], abs=1e-3)
 
 
 @pytest.mark.parametrize(("name", "precision"), [("bert", None), ("modernbert", None), ("qwen3", "fp8")])
@@ -65,7 +71,7 @@ def test_layers_compile_whole_and_never_after_start_up(on_the_cuda_path, name, p
 
     scorer, engine = on_the_cuda_path(name)
     if precision:
-        quantize(engine.layers, precision)
+        quantize_to_fp8(engine.model)
     prompts = prompts_for(scorer, FEW)
     expected = engine.run(prompts)
     torch.compiler.reset()
@@ -74,7 +80,7 @@ def test_layers_compile_whole_and_never_after_start_up(on_the_cuda_path, name, p
     monkeypatch.setattr(graphs.Recorder, "record", lambda _, forward: (forward(), forward)[1])
     engine.record_graphs(512)
     at_start_up = len(compiled)
-    assert checks.disagreement(lambda: engine.run(prompts), expected, torch.float32) is None
+    assert disagreement(engine.run(prompts), expected, "fp32") is None
     engine.run(prompts[:1])
     assert 0 < at_start_up == len(compiled) <= 6
 
@@ -83,7 +89,7 @@ def test_graphs_that_fail_are_loudly_left_out(tiny, on_the_cuda_path, monkeypatc
     scorer, engine = on_the_cuda_path("bert")
     trace_in_place_of_graphs(monkeypatch)
     monkeypatch.setattr(graphs, "upload", lambda flat, _: torch.zeros(len(flat)))
-    tuning.record_graphs(engine, 128, prompts_for(scorer, FEW[:1]), "auto")
+    engine.warm_up(prompts_for(scorer, FEW[:1]), 128)
     assert (engine.graphs, "CUDA graphs do not work" in caplog.text) == (None, True)
 
 
@@ -109,9 +115,9 @@ def test_a_batch_is_padded_by_an_eighth_at_most(tokens):
 
 
 def test_a_gpus_batches_fit_its_memory_and_keep_waits_short():
-    assert tuning.gpu_batch_tokens(1e-6, 1e5, 2**36) == tuning.MAX_GPU_BATCH_TOKENS
-    assert tuning.gpu_batch_tokens(1e-6, 1e5, 2 * 10**9) == 5000
-    assert tuning.gpu_batch_tokens(2e-5, 1e5, 2**36) == 2500
+    assert warmup.gpu_batch_tokens(1e-6, 1e5, 2**36) == warmup.MAX_GPU_BATCH_TOKENS
+    assert warmup.gpu_batch_tokens(1e-6, 1e5, 2 * 10**9) == 5000
+    assert warmup.gpu_batch_tokens(2e-5, 1e5, 2**36) == 2500
 
 
 @pytest.mark.gpu

@@ -1,0 +1,177 @@
+"""A transformer's whole forward pass as one kernel, which every thread of a team runs without the GIL."""
+
+import math
+from typing import NamedTuple
+
+from rerankq.engines.cpu.attention import AttentionScratch, Heads, attend, cache_layer, store_heads
+from rerankq.engines.cpu.buffers import Array
+from rerankq.engines.cpu.jit import inline, kernel, subroutine
+from rerankq.engines.cpu.kernels import Norms, Operand, activate, add_and_normalize, write_rows
+from rerankq.engines.cpu.llvm import LANES
+from rerankq.engines.cpu.products import Linears, multiply
+from rerankq.engines.cpu.simd import load, store
+from rerankq.engines.cpu.team import Team, alone, claim, share, wait
+from rerankq.engines.cpu.tiles import TILE_ROWS
+
+# A layer's weights are read once for each block of rows, and a block's activations should stay in cache.
+MAX_BLOCK_ROWS = 264
+# With fewer rows than this for each thread, reading the weights takes longer than using them.
+MIN_BLOCK_ROWS = 48
+
+
+class Layers(NamedTuple):
+    """A model's layers. Each starts with a norm, which BERT has at the end of the layer before."""
+
+    norms: Norms
+    """Two for each layer, and one for the end."""
+    qkv: Linears
+    heads: Heads
+    output: Linears
+    up: Linears
+    activation: int
+    down: Linears
+    is_post_norm: bool
+    """Whether norms apply to the residual stream itself, as in BERT, or only to what reads it."""
+
+
+class Embeddings(NamedTuple):
+    """The tables that a token's id, type and position are looked up in. Those not in use are empty."""
+
+    words: Array
+    word_scale: float
+    types: Array
+    positions: Array
+    rotations: Array
+    needs_norm: bool
+
+
+class Activations(NamedTuple):
+    """A batch's memory, which all threads share."""
+
+    tokens: Array
+    hidden: Array
+    """The residual stream, in fp32."""
+    queries: Array
+    cache_like: Array
+    read_tokens: Array
+    output: Array
+    """The final hidden state of each of `read_tokens`."""
+
+
+class Workspace(NamedTuple):
+    """The memory for a block of rows."""
+
+    operand: Operand
+    product: Array
+    attention: AttentionScratch
+
+
+@kernel
+def forward(
+    embeddings: Embeddings, layers: Layers, batch: Activations, own: Workspace, common: Workspace, team: Team
+) -> None:
+    """Fills `batch.output`.
+
+    Attention is the only step in which a token needs others. So the pass is a series of stages, each from
+    one layer's attention to the next one's, whose blocks of rows are independent. The last stage takes only
+    the tokens that are read.
+
+    A thread claims whole blocks, and runs them in its `own` workspace. Where there are too few rows for
+    that, the team runs each block together, in the `common` one.
+    """
+    layer_count = len(layers.qkv.panels)
+    for stage in range(layer_count + 1):
+        is_last = stage == layer_count
+        tokens, hidden = (batch.read_tokens, batch.output) if is_last else (batch.tokens, batch.hidden)
+        is_together = len(tokens) < team.size * MIN_BLOCK_ROWS
+        block_count, block_rows = _blocks(len(tokens), 1 if is_together else team.size)
+        number = 0 if is_together else claim(team, stage)
+        while number < block_count:
+            # From the end, where a long causal prompt has its slowest rows.
+            start = (block_count - 1 - number) * block_rows
+            block = slice(start, start + block_rows)
+            workspace, crew = (common, team) if is_together else (own, alone(team))
+            _run_stage(stage, embeddings, layers, batch, tokens[block], hidden[block], workspace, crew)
+            number = number + 1 if is_together else claim(team, stage)
+        wait(team)
+
+
+@subroutine
+def _run_stage(
+    stage: int,
+    embeddings: Embeddings,
+    layers: Layers,
+    batch: Activations,
+    tokens: Array,
+    hidden: Array,
+    workspace: Workspace,
+    team: Team,
+) -> None:
+    """The rest of the layer before `stage`, from its attention on, and then the start of layer `stage`."""
+    operand, product, scratch = workspace
+    rows, is_last = share(team, len(tokens)), stage == len(layers.qkv.panels)
+
+    if stage == 0:
+        _embed(embeddings, tokens, rows, hidden, product)
+    else:
+        layer = stage - 1
+        if is_last:
+            _gather(batch.hidden, tokens, rows, hidden)
+        cache = cache_layer(batch.cache_like, layer)
+        attend(batch.queries, tokens, rows, layers.heads, cache, scratch, operand)
+        _linear(operand, len(tokens), layers.output, layer, product, team)
+        add_and_normalize(hidden, product, rows, layers.norms, 2 * layer + 1, layers.is_post_norm, operand)
+        _linear(operand, len(tokens), layers.up, layer, product, team)
+        width = layers.down.panels.shape[2] // LANES
+        activate(product, rows, width, layers.activation, layers.up.biases.shape[1] > width, operand)
+        _linear(operand, len(tokens), layers.down, layer, product, team)
+
+    if stage > 0 or embeddings.needs_norm:
+        add_and_normalize(
+            hidden, product, rows, layers.norms, 2 * stage, layers.is_post_norm or is_last, operand
+        )
+    else:
+        write_rows(hidden, rows, operand)
+    if not is_last:
+        _linear(operand, len(tokens), layers.qkv, stage, product, team)
+        cache = cache_layer(batch.cache_like, stage)
+        store_heads(product, tokens, rows, layers.heads, embeddings.rotations, batch.queries, cache)
+    wait(team)
+
+
+@inline
+def _linear(operand: Operand, rows: int, linears: Linears, layer: int, product: Array, team: Team) -> None:
+    """A team shares the other steps by rows, and this one by columns."""
+    wait(team)
+    multiply(operand, rows, linears, layer, product, team)
+    wait(team)
+
+
+@inline
+def _embed(
+    embeddings: Embeddings, tokens: Array, rows: tuple[int, int], hidden: Array, update: Array
+) -> None:
+    for row in range(*rows):
+        token = tokens[row]
+        for column in range(0, hidden.shape[1], LANES):
+            x = load(embeddings.words, (token["id"], column)) * embeddings.word_scale
+            if len(embeddings.positions):
+                x = x + load(embeddings.types, (token["type"], column))
+                x = x + load(embeddings.positions, (token["position"], column))
+            store(hidden, (row, column), x)
+            store(update, (row, column), 0)
+
+
+@inline
+def _gather(source: Array, tokens: Array, rows: tuple[int, int], hidden: Array) -> None:
+    for row in range(*rows):
+        for column in range(0, hidden.shape[1], LANES):
+            store(hidden, (row, column), load(source, (tokens[row]["row"], column)))
+
+
+@inline
+def _blocks(rows: int, threads: int) -> tuple[int, int]:
+    """How many blocks there are, and their rows: whole tiles, and about as many for each thread."""
+    count = threads * math.ceil(rows / (threads * MAX_BLOCK_ROWS))
+    block_rows = TILE_ROWS * math.ceil(rows / (count * TILE_ROWS))
+    return math.ceil(rows / block_rows), block_rows

@@ -1,0 +1,69 @@
+"""How the threads of one kernel call share its work, and wait for each other without the GIL."""
+
+from typing import Any, NamedTuple
+
+from numba import types
+
+from rerankq.engines.cpu import llvm
+from rerankq.engines.cpu.buffers import Array
+from rerankq.engines.cpu.jit import inline
+from rerankq.engines.cpu.llvm import intrinsic
+
+# The places in a team's counters.
+ARRIVALS, IS_ABANDONED, CLAIMS = 0, 1, 2
+# A wait is mostly over in microseconds. After about a millisecond the core is given up, since a member that
+# has lost its own to another process could use it.
+YIELDS_BEFORE_SLEEP, SLEEP_US = 2000, 50
+
+sched_yield = types.ExternalFunction("sched_yield", types.intc())
+usleep = types.ExternalFunction("usleep", types.intc(types.intc))
+
+
+class Team(NamedTuple):
+    """One thread's view of the threads that run a kernel together."""
+
+    member: int
+    size: int
+    counters: Array
+    """Shared by all members, and zero at the start of a call."""
+
+
+@inline
+def alone(team: Team) -> Team:
+    return Team(0, 1, team.counters)
+
+
+@inline
+def share(team: Team, count: int) -> tuple[int, int]:
+    """The start and the end of this member's part of `count` things."""
+    return count * team.member // team.size, count * (team.member + 1) // team.size
+
+
+@inline
+def claim(team: Team, queue: int) -> int:
+    """0 for the first member that asks of this queue, then 1, and so on."""
+    return _fetch_and_add(team.counters, CLAIMS + queue, 1)
+
+
+@inline
+def wait(team: Team) -> None:
+    """A barrier: returns once all members have called it, or the call has been abandoned."""
+    if team.size == 1:
+        return
+    all_arrived = (_fetch_and_add(team.counters, ARRIVALS, 1) // team.size + 1) * team.size
+    yields = 0
+    while _fetch_and_add(team.counters, ARRIVALS, 0) < all_arrived and not team.counters[IS_ABANDONED]:
+        yields += 1
+        if yields < YIELDS_BEFORE_SLEEP:
+            sched_yield()
+        else:
+            usleep(SLEEP_US)
+
+
+@intrinsic
+def _fetch_and_add(_: Any, counters: Any, place: Any, amount: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = llvm.element(context, builder, counters, *values[:2])
+        return builder.atomic_rmw("add", address, values[2], "seq_cst")
+
+    return types.int64(counters, types.intp, types.int64), build
