@@ -124,7 +124,7 @@ class Bench:
         return tokens
 
     def _peer(self, name: str, precision: str) -> SentenceTransformers | TextbookLoop:
-        place = self.device, torch.float32 if precision == "fp32" else torch.bfloat16
+        place = self.device, "fp32" if precision == "fp32" else "bf16"
         if name == LLM:
             return TextbookLoop(
                 self.checkpoints[name], shapes.QWEN3_PROMPT, shapes.QWEN3_FORMAT.answers, *place

@@ -17,7 +17,8 @@ peer = getattr(import_module(f"benchmarks.peers.{module}"), name)(**json.loads(s
 for line in sys.stdin:
     order = json.loads(line)
     if "tune" in order:
-        setting = reply = best_setting(peer, order["tune"])
+        setting = best_setting(peer, order["tune"])
+        reply = setting, getattr(peer, "precision", None)
     else:
         started = time.perf_counter()
         reply = (

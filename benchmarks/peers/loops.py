@@ -7,13 +7,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peers.tuning import Pairs, in_sorted_batches
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
 
 class SentenceTransformers:
     """`CrossEncoder.predict`. A request's limit of 512 tokens applies here too."""
 
     settings = (32,)
 
-    def __init__(self, model: str, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, model: str, device: str = "cpu", precision: str = "fp32") -> None:
         from sentence_transformers import CrossEncoder
 
         self._model = CrossEncoder(
@@ -21,7 +23,7 @@ class SentenceTransformers:
             activation_fn=torch.nn.Identity(),
             device=device,
             max_length=512,
-            model_kwargs={"dtype": dtype},
+            model_kwargs={"dtype": DTYPES[precision]},
         )
 
     def logits(self, pairs: Pairs, batch_size: int) -> list[float]:
@@ -43,10 +45,10 @@ class TextbookLoop:
         prompt: str,
         answers: list[str],
         device: str = "cpu",
-        dtype: torch.dtype = torch.float32,
+        precision: str = "fp32",
     ) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
-        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=DTYPES[precision]).to(device).eval()
         self._prompt = prompt
         self._yes, self._no = self._tokenizer.convert_tokens_to_ids(answers)
 

@@ -1,24 +1,27 @@
-"""Peers with runtimes of their own: ONNX Runtime, OpenVINO and infinity-emb."""
+"""Peers with runtimes of their own: ONNX Runtime and OpenVINO."""
 
-import asyncio
 import os
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby, product
+from itertools import product
 from pathlib import Path
 
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.peers.tuning import Pairs, in_sorted_batches
 
+CORES = len(os.sched_getaffinity(0))
+# All cores on one batch, two batches side by side, and a batch for each core.
+STREAMS = sorted({1, min(2, CORES), CORES})
+
 
 def exported(model: str, folder: str) -> Path:
-    import torch
-
     if not (path := Path(folder) / "model.onnx").exists():
         inputs = dict(
             AutoTokenizer.from_pretrained(model)(["a", "b c"], ["d", "e"], padding=True, return_tensors="pt")
         )
-        names = ["input_ids", "attention_mask", "token_type_ids"]
+        names = [name for name in ("input_ids", "attention_mask", "token_type_ids") if name in inputs]
         torch.onnx.export(
             AutoModelForSequenceClassification.from_pretrained(model, attn_implementation="eager"),
             tuple(inputs[name] for name in names),
@@ -32,67 +35,82 @@ def exported(model: str, folder: str) -> Path:
 
 
 class _Runtime:
+    """A setting is a batch size and a number of streams."""
+
+    settings = tuple(product((1, 2, 4, 8), STREAMS))
+
     def __init__(self, model: str) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(model)
 
     def logits(self, pairs: Pairs, setting: tuple[int, int]) -> list[float]:
         batch_size, streams = setting
+        return in_sorted_batches(
+            self._encode(pairs), batch_size, lambda batches: self._run(list(map(self._pad, batches)), streams)
+        )
+
+    def _encode(self, pairs: Pairs) -> list[dict]:
         columns = self._tokenizer(
             *map(list, zip(*pairs, strict=True)), truncation="only_second", max_length=512
         )
-        encoded = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
-        def run(batches: list[list[dict]]) -> list[list[float]]:
-            return self._run(
-                [dict(self._tokenizer.pad(batch, return_tensors="np")) for batch in batches], streams
-            )
-
-        return in_sorted_batches(encoded, batch_size, run)
+    def _pad(self, batch: list[dict]) -> dict:
+        return dict(self._tokenizer.pad(batch, return_tensors="np"))
 
 
 class OnnxRuntime(_Runtime):
-    """With its optimizer's fused attention, and the cores given to one batch or shared between two."""
+    """With its optimizer's fused attention. Its int8 is dynamic."""
 
-    settings = tuple(product((1, 4), (1, 2)))
-
-    def __init__(self, model: str, folder: str, int8: bool = False) -> None:
+    def __init__(self, model: str, folder: str, precision: str) -> None:
         import onnxruntime
         from onnxruntime.quantization import quantize_dynamic
         from onnxruntime.transformers.optimizer import optimize_model
 
         super().__init__(model)
-        path = Path(folder) / f"fused-{int8}.onnx"
+        path = Path(folder) / f"fused-{precision}.onnx"
         optimize_model(str(exported(model, folder)), opt_level=0).save_model_to_file(str(path))
-        if int8:
+        if precision == "int8":
             options = {"per_channel": True, "reduce_range": True, "extra_options": {"DefaultTensorType": 1}}
             quantize_dynamic(path, path, **options)
-        self._sessions = {}
-        for streams in (1, 2):
+        self._sessions, self._pools = {}, {streams: ThreadPoolExecutor(streams) for streams in STREAMS}
+        for streams in STREAMS:
             options = onnxruntime.SessionOptions()
-            options.intra_op_num_threads = max(len(os.sched_getaffinity(0)) // streams, 1)
+            options.intra_op_num_threads = CORES // streams
             self._sessions[streams] = onnxruntime.InferenceSession(path, options)
 
     def _run(self, batches: list[dict], streams: int) -> list[list[float]]:
-        with ThreadPoolExecutor(streams) as pool:
-            return list(
-                pool.map(lambda batch: self._sessions[streams].run(None, batch)[0][:, 0].tolist(), batches)
-            )
+        session = self._sessions[streams]
+        return list(
+            self._pools[streams].map(lambda batch: session.run(None, batch)[0][:, 0].tolist(), batches)
+        )
 
 
 class OpenVino(_Runtime):
-    """In fp32, with the cores given to one batch or shared between two."""
+    """At its default precision, in fp32, or in int8 by NNCF's transformer preset, calibrated on `sample`."""
 
-    settings = tuple(product((1, 4), (1, 2)))
-
-    def __init__(self, model: str, folder: str) -> None:
+    def __init__(self, model: str, folder: str, precision: str, sample: Pairs = ()) -> None:
         import openvino
 
         super().__init__(model)
-        self._queues = {}
-        for streams in (1, 2):
-            options = {"NUM_STREAMS": streams, "INFERENCE_PRECISION_HINT": "f32"}
-            compiled = openvino.Core().compile_model(exported(model, folder), "CPU", options)
+        graph = self._graph(model, folder)
+        if precision == "int8":
+            import nncf
+
+            batches = nncf.Dataset([self._pad([encoded]) for encoded in self._encode(sample)])
+            graph = nncf.quantize(graph, batches, model_type=nncf.ModelType.TRANSFORMER)
+        options, self._queues = {"INFERENCE_PRECISION_HINT": "f32"} if precision == "fp32" else {}, {}
+        for streams in STREAMS:
+            compiled = openvino.Core().compile_model(graph, "CPU", options | {"NUM_STREAMS": streams})
             self._queues[streams] = openvino.AsyncInferQueue(compiled, streams)
+        if precision == "auto":
+            chosen = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+            precision = {"f32": "fp32", "f16": "fp16"}.get(chosen, chosen)
+        self.precision = precision
+
+    def _graph(self, model: str, folder: str) -> object:
+        import openvino
+
+        return openvino.Core().read_model(exported(model, folder))
 
     def _run(self, batches: list[dict], streams: int) -> list[list[float]]:
         queue, logits = self._queues[streams], {}
@@ -103,34 +121,45 @@ class OpenVino(_Runtime):
         return [logits[place] for place in range(len(batches))]
 
 
-class Infinity:
-    """Its batching engine on torch, with each request as a call of its own."""
+class OpenVinoLlm(OpenVino):
+    """With no KV cache, and only the two answers' logits at the last position."""
 
-    settings = (4, 32)
+    settings = tuple(product((1, 2, 4), STREAMS))
 
-    def __init__(self, model: str) -> None:
-        from infinity_emb import AsyncEmbeddingEngine, EngineArgs
+    def __init__(self, model: str, folder: str, precision: str, prompt: str, answers: list[str]) -> None:
+        self._prompt, self._answers = prompt, answers
+        super().__init__(model, folder, precision)
 
-        options = {"engine": "torch", "device": "cpu", "dtype": "float32", "bettertransformer": False}
-        self._loop = asyncio.Runner()
-        self._engines = {
-            size: AsyncEmbeddingEngine.from_args(
-                EngineArgs(model_name_or_path=model, batch_size=size, model_warmup=False, **options)
-            )
-            for size in self.settings
-        }
-        for engine in self._engines.values():
-            self._loop.run(engine.astart())
+    def _graph(self, model: str, folder: str) -> object:
+        import openvino
 
-    def logits(self, pairs: Pairs, batch_size: int) -> list[float]:
-        async def rank(query: str, own: Pairs) -> list[float]:
-            documents = [document for _, document in own]
-            ranking, _ = await self._engines[batch_size].rerank(query=query, docs=documents, raw_scores=True)
-            return [float(each.relevance_score) for each in sorted(ranking, key=lambda each: each.index)]
+        stock = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        scorer = _YesMinusNo(stock, self._tokenizer.convert_tokens_to_ids(self._answers)).eval()
+        example = {"input_ids": torch.ones(2, 9, dtype=torch.int64), "last": torch.tensor([8, 5])}
+        return openvino.convert_model(scorer, example_input=example)
 
-        async def rank_all() -> list[list[float]]:
-            return await asyncio.gather(
-                *(rank(query, list(own)) for query, own in groupby(pairs, lambda p: p[0]))
-            )
+    def _encode(self, pairs: Pairs) -> list[dict]:
+        prompts = [self._prompt.format(query=query, document=document) for query, document in pairs]
+        return [{"input_ids": ids} for ids in self._tokenizer(prompts, add_special_tokens=False).input_ids]
 
-        return [logit for logits in self._loop.run(rank_all()) for logit in logits]
+    def _pad(self, batch: list[dict]) -> dict:
+        rows = [each["input_ids"] for each in batch]
+        padded = [row + [0] * (len(rows[0]) - len(row)) for row in rows]
+        return {"input_ids": np.array(padded), "last": np.array([len(row) - 1 for row in rows])}
+
+
+class _YesMinusNo(torch.nn.Module):
+    """Padding comes after the token that is read, so attention needs no mask but the causal one."""
+
+    def __init__(self, stock: torch.nn.Module, answer_ids: list[int]) -> None:
+        super().__init__()
+        yes, no = stock.get_output_embeddings().weight.detach()[answer_ids]
+        self.body, self.direction = stock.base_model, torch.nn.Buffer((yes - no)[:, None])
+
+    def forward(self, input_ids: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
+        hidden = self.body.embed_tokens(input_ids)
+        rotations = self.body.rotary_emb(hidden, torch.arange(input_ids.shape[1])[None])
+        causal = torch.full((input_ids.shape[1], input_ids.shape[1]), -torch.inf).triu(1)[None, None]
+        for layer in self.body.layers:
+            hidden = layer(hidden, attention_mask=causal, position_embeddings=rotations)
+        return self.body.norm(hidden[torch.arange(input_ids.shape[0]), last]) @ self.direction

@@ -18,12 +18,19 @@ def in_sorted_batches(
 
 
 def best_setting(peer: Any, pairs: Pairs) -> Any:
-    """Also warms the peer up."""
+    """Tries each setting, and then the best three twice more. Also warms the peer up."""
 
     def seconds(setting: Any) -> float:
-        peer.logits(pairs[:2], setting)
         started = time.perf_counter()
-        peer.logits(pairs if len(peer.settings) > 1 else pairs[:4], setting)
+        peer.logits(pairs, setting)
         return time.perf_counter() - started
 
-    return min(peer.settings, key=seconds)
+    if len(peer.settings) == 1:
+        peer.logits(pairs[:4], peer.settings[0])
+        return peer.settings[0]
+    seconds(peer.settings[0])
+    times = {setting: [seconds(setting)] for setting in peer.settings}
+    finalists = sorted(times, key=times.get)[:3]
+    for setting in finalists * 2:
+        times[setting].append(seconds(setting))
+    return min(finalists, key=lambda setting: min(times[setting]))

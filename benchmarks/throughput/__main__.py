@@ -2,74 +2,82 @@
 
 import argparse
 import asyncio
-import statistics
+import shutil
 import tempfile
-from collections import defaultdict
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-import torch
 from transformers.utils.hub import cached_file
 
 from benchmarks import harness
 from benchmarks.harness import Collection
-from benchmarks.measures import peak_flops
+from benchmarks.measures import pairs_of
 from benchmarks.targets import Targets
-from benchmarks.throughput import contenders
+from benchmarks.throughput import ceiling, contenders
 from benchmarks.throughput.cases import (
     CASES,
+    ENCODER_ENTRIES,
+    LLM_ENTRIES,
+    LLMS,
     MODELS,
-    OURS,
-    PEERS,
-    TUNING_PAIRS,
     Case,
+    Entry,
+    Supply,
     chat_prompt,
-    flops_per_pair,
-    requests_for,
 )
 from benchmarks.throughput.report import Figures, judge, plot, report
 from rerankq import Request
 
 
-async def start(model: str, only: list[str] | None, servers: str, stack: AsyncExitStack) -> dict:
+def entries_for(model: str, only: list[str] | None) -> dict[str, Entry]:
+    entries = LLM_ENTRIES if model in LLMS else ENCODER_ENTRIES
+    chosen = {name: entry for name, entry in entries.items() if not only or name in only}
+    if any("llamacpp" in entry.kind for entry in chosen.values()) and not shutil.which("llama-server"):
+        raise SystemExit(
+            "llama-server is not on the PATH: install llama.cpp, or name the contenders with --only"
+        )
+    return chosen
+
+
+async def start(
+    model: str, entries: dict[str, Entry], sample: list[Request], servers: str, stack: AsyncExitStack
+) -> dict:
     folder = str(Path(cached_file(MODELS[model], "config.json")).parent)
-    scratch = stack.enter_context(tempfile.TemporaryDirectory())
-    started = {
-        name: await stack.enter_async_context(contenders.ours(servers, MODELS[model], precision))
-        for name, precision in OURS[model].items()
-    }
-    for name, kind in PEERS[model].items():
-        arguments = {"prompt": chat_prompt(folder), "answers": ["Yes", "No"]} if "loop" in name else {}
-        arguments |= {"folder": scratch} if name.startswith(("ONNX", "OpenVINO")) else {}
-        arguments |= {"int8": True} if "int8" in name else {}
-        if not only or name in only:
-            started[name] = await stack.enter_async_context(contenders.peer(kind, model=folder, **arguments))
-            await started[name].tune([Request(query="warm", documents=["up"])])
+    scratch, started = stack.enter_context(tempfile.TemporaryDirectory()), {}
+    for name, (kind, precision, _) in entries.items():
+        if kind == "kafka":
+            contender = contenders.worker(servers, MODELS[model], precision)
+        elif kind == "in process":
+            contender = contenders.in_process(MODELS[model], precision)
+        else:
+            arguments = {"model": folder, "precision": precision}
+            arguments |= {} if kind.startswith("loops") else {"folder": scratch}
+            arguments |= {"prompt": chat_prompt(folder), "answers": ["Yes", "No"]} if model in LLMS else {}
+            arguments |= {"sample": pairs_of(sample)} if name == "OpenVINO int8" else {}
+            contender = contenders.peer(kind, **arguments)
+        started[name] = await stack.enter_async_context(contender)
+        await started[name].tune([Request(query="warm", documents=["up"])])
     return started
 
 
-async def measure(case: Case, collection: Collection, running: dict, rounds: int) -> dict[str, Figures]:
-    requests, seconds, logits = requests_for(case, collection), defaultdict(list), {}
-    one_call = min(case.in_flight, case.requests) * case.documents
-    sample = requests_for(
-        case._replace(documents=min(one_call, TUNING_PAIRS[case[:2]]), requests=1), collection
-    )
-    settings = {name: await each.tune(sample) for name, each in running.items()}
-    for _ in range(rounds):
-        for name, each in running.items():
-            logits[name], took = await each.run(requests, case.in_flight)
-            seconds[name].append(took)
-    reference = logits[next(name for name in running if name in PEERS[case.model])]
-    return {
-        name: Figures(
-            rate=len(reference) / statistics.median(seconds[name]),
-            difference=max(abs(a - b) for a, b in zip(logits[name], reference, strict=True)),
-            ndcg=collection.ndcg_of_scores(requests, logits[name]),
-            peak_mib=contenders.peak_mib(each.pid),
-            setting=settings[name],
-        )
-        for name, each in running.items()
-    }
+async def measure(
+    case: Case, supply: Supply, entries: dict[str, Entry], running: dict, rounds: int
+) -> dict[str, Figures]:
+    sample, figures = supply.take(1, case.tuning_pairs), {}
+    for name, each in running.items():
+        setting, precision = await each.tune(sample)
+        figures[name] = Figures(entries[name], precision or entries[name].precision, setting)
+    for number in range(rounds):
+        requests = supply.take(case.requests, case.documents)
+        flops = ceiling.needed_flops(MODELS[case.model], requests)
+        # Each round in the other order, so that a drift of the machine's speed favours nobody.
+        for name in list(running)[:: -1 if number % 2 else 1]:
+            logits, seconds = await running[name].run(requests, case.in_flight)
+            figures[name].logits += logits
+            figures[name].seconds.append(seconds)
+            if entries[name].is_ours:
+                figures[name].shares.append(flops / ceiling.peak_flops(figures[name].precision) / seconds)
+    return figures
 
 
 async def main() -> None:
@@ -79,20 +87,27 @@ async def main() -> None:
     parser.add_argument(
         "--case", type=Case.parse, action="append", help="model,passages,documents,in flight,requests"
     )
-    parser.add_argument("--peer", action="append", help="run only the peers named")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", action="append", help="run only the contenders named")
+    parser.add_argument("--rounds", type=int, help="default: 7, or 3 for a language model")
     parser.add_argument("--plot", help="where to save a chart")
     args = parser.parse_args()
-    cases, targets, results, flops = args.case or CASES, Targets(), {}, peak_flops("cpu", torch.float32)
-    print(f"fp32 matrix products peak at {flops / 1e9:.0f} GFLOP/s")
+    cases, targets, results = args.case or CASES, Targets(), {}
+    entries = {case.model: entries_for(case.model, args.only) for case in cases}
+    print(ceiling.describe_cpu())
+    for precision in ("fp32", "bf16", "int8"):
+        print(f"{precision} matrix products peak at {ceiling.peak_flops(precision) / 1e9:.0f} GFLOP/s")
     async with harness.kafka() as servers:
-        for model in dict.fromkeys(case.model for case in cases):
+        for model in entries:
+            supplies = {"short": Supply(args.short), "long": Supply(args.long)}
+            sample = [request for supply in supplies.values() for request in supply.take(6, 8)]
             async with AsyncExitStack() as stack:
-                running = await start(model, args.peer, servers, stack)
+                running = await start(model, entries[model], sample, servers, stack)
                 for case in (case for case in cases if case.model == model):
-                    collection = getattr(args, case.passages)
-                    results[case] = await measure(case, collection, running, args.rounds)
-                    report(case, results[case], flops / flops_per_pair(case, collection))
+                    rounds = args.rounds or (3 if model in LLMS else 7)
+                    results[case] = await measure(
+                        case, supplies[case.passages], entries[model], running, rounds
+                    )
+                    report(case, results[case])
                     judge(case, results[case], targets)
     if args.plot:
         plot(results, args.plot)

@@ -1,36 +1,60 @@
-"""What is compared: the models, the peers and the inputs."""
+"""What is compared: the models, the contenders and the inputs."""
 
-import statistics
-from itertools import islice
+from collections.abc import Iterator
+from itertools import count
 from typing import NamedTuple
 
 from transformers import AutoTokenizer
 
 from benchmarks import harness
 from benchmarks.harness import Collection
-from benchmarks.measures import flops_per_token, pairs_of
 from rerankq import Request
 from rerankq.config.models import DEFAULT_MODEL
 from rerankq.models.profiles import PROFILES
 
-MODELS = {"minilm": DEFAULT_MODEL, "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-PEERS = {
-    "minilm": {
-        "sentence-transformers": "loops.SentenceTransformers",
-        "sentence-transformers, tuned": "loops.TunedSentenceTransformers",
-        "ONNX Runtime": "runtimes.OnnxRuntime",
-        "OpenVINO": "runtimes.OpenVino",
-        "infinity-emb": "runtimes.Infinity",
-        "ONNX Runtime int8": "runtimes.OnnxRuntime",
-    },
-    "smollm2": {"textbook loop": "loops.TextbookLoop", "tuned loop": "loops.TunedLoop"},
+ENCODERS = {"minilm": DEFAULT_MODEL, "mminilm": "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"}
+LLMS = {f"smollm2-{size}m": f"HuggingFaceTB/SmolLM2-{size}M-Instruct" for size in (135, 360)}
+MODELS = ENCODERS | LLMS
+
+
+class Entry(NamedTuple):
+    """A contender."""
+
+    kind: str
+    """`kafka` or `in process` for rerankq, or else a class in `benchmarks.peers`."""
+    precision: str
+    is_default: bool = False
+    """Whether this is the precision that a user gets without asking."""
+
+    @property
+    def is_ours(self) -> bool:
+        return self.kind in ("kafka", "in process")
+
+
+OURS = {
+    "rerankq": Entry("kafka", "auto", is_default=True),
+    "rerankq, in process": Entry("in process", "auto", is_default=True),
+    "rerankq fp32": Entry("kafka", "fp32"),
 }
-OURS = {"minilm": {"rerankq": "fp32", "rerankq int8": "int8"}, "smollm2": {"rerankq": "fp32"}}
-TUNING_PAIRS = {
-    ("minilm", "short"): 40,
-    ("minilm", "long"): 10,
-    ("smollm2", "short"): 10,
-    ("smollm2", "long"): 4,
+# The first peer is the reference for errors.
+ENCODER_ENTRIES = OURS | {
+    "rerankq int8": Entry("kafka", "int8"),
+    "sentence-transformers": Entry("loops.SentenceTransformers", "fp32", is_default=True),
+    "sentence-transformers, tuned": Entry("loops.TunedSentenceTransformers", "fp32", is_default=True),
+    "sentence-transformers bf16": Entry("loops.TunedSentenceTransformers", "bf16"),
+    "ONNX Runtime": Entry("runtimes.OnnxRuntime", "fp32", is_default=True),
+    "ONNX Runtime int8": Entry("runtimes.OnnxRuntime", "int8"),
+    "OpenVINO": Entry("runtimes.OpenVino", "auto", is_default=True),
+    "OpenVINO fp32": Entry("runtimes.OpenVino", "fp32"),
+    "OpenVINO int8": Entry("runtimes.OpenVino", "int8"),
+}
+LLM_ENTRIES = OURS | {
+    "transformers": Entry("loops.TunedLoop", "fp32"),
+    "transformers bf16": Entry("loops.TunedLoop", "bf16", is_default=True),
+    "OpenVINO": Entry("runtimes.OpenVinoLlm", "auto", is_default=True),
+    "OpenVINO fp32": Entry("runtimes.OpenVinoLlm", "fp32"),
+    "llama.cpp fp16": Entry("llamacpp.LlamaServer", "fp16", is_default=True),
+    "llama.cpp Q8_0": Entry("llamacpp.LlamaServer", "int8"),
 }
 
 
@@ -40,6 +64,7 @@ class Case(NamedTuple):
     documents: int
     in_flight: int
     requests: int
+    """In each round."""
 
     @classmethod
     def parse(cls, text: str) -> "Case":
@@ -51,31 +76,50 @@ class Case(NamedTuple):
             f"{self.model}, {self.passages}: {self.requests} x {self.documents}, {self.in_flight} in flight"
         )
 
+    @property
+    def tuning_pairs(self) -> int:
+        """How many a peer tries its settings on."""
+        most = (40 if self.passages == "short" else 12) // (3 if self.model in LLMS else 1)
+        return min(min(self.in_flight, self.requests) * self.documents, most)
+
 
 CASES = [
-    Case("minilm", "short", 100, 1, 3),
+    Case("minilm", "short", 100, 1, 1),
     Case("minilm", "short", 30, 1, 4),
-    Case("minilm", "short", 5, 1, 20),
-    Case("minilm", "short", 5, 64, 64),
-    Case("minilm", "long", 30, 1, 2),
-    Case("minilm", "long", 5, 1, 6),
-    Case("smollm2", "short", 30, 1, 2),
+    Case("minilm", "short", 5, 1, 12),
+    Case("minilm", "short", 5, 32, 32),
+    Case("minilm", "long", 100, 1, 1),
+    Case("minilm", "long", 30, 1, 1),
+    Case("minilm", "long", 5, 1, 4),
+    Case("mminilm", "short", 30, 1, 2),
+    Case("mminilm", "long", 30, 1, 1),
+    Case("smollm2-135m", "short", 30, 1, 1),
+    Case("smollm2-135m", "short", 5, 1, 2),
+    Case("smollm2-135m", "long", 30, 1, 1),
+    Case("smollm2-360m", "short", 30, 1, 1),
 ]
 
 
-def requests_for(case: Case, collection: Collection) -> list[Request]:
-    """Past a collection's last query come its next passages, and past its last passage other queries'."""
-    count = len(collection.requests)
+class Supply:
+    """Requests whose pairs have not been sent before, so that rerankq's caches can stay on."""
 
-    def request(number: int) -> Request:
-        pool = (
-            each for step in range(count) for each in collection.requests[(number + step) % count].documents
-        )
-        skipped = number // count * case.documents
-        documents = list(islice(pool, skipped, skipped + case.documents))
-        return harness.changed(collection.requests[number % count], documents=documents)
+    def __init__(self, collection: Collection) -> None:
+        self._left = [(request, list(request.documents)) for request in collection.requests]
+        self._turns: Iterator[int] = count()
 
-    return list(map(request, range(case.requests)))
+    def take(self, requests: int, documents: int) -> list[Request]:
+        return [self._next(documents) for _ in range(requests)]
+
+    def _next(self, documents: int) -> Request:
+        """The next query's next passages. Past its last come those of the queries after it."""
+        turn = next(self._turns) % len(self._left)
+        taken = []
+        for _, left in self._left[turn:] + self._left[:turn]:
+            while left and len(taken) < documents:
+                taken.append(left.pop(0))
+        if len(taken) < documents:
+            raise SystemExit("the collection has too few passages for so many rounds")
+        return harness.changed(self._left[turn][0], documents=taken)
 
 
 def chat_prompt(folder: str) -> str:
@@ -84,17 +128,3 @@ def chat_prompt(folder: str) -> str:
     return AutoTokenizer.from_pretrained(folder).apply_chat_template(
         messages, tokenize=False, add_generation_prompt=True
     )
-
-
-def flops_per_pair(case: Case, collection: Collection) -> float:
-    """The stock model's linear layers, on each prompt whole and unpadded."""
-    name, pairs = MODELS[case.model], pairs_of(requests_for(case, collection))
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    if tokenizer.chat_template:
-        prompt = chat_prompt(name)
-        ids = tokenizer(
-            [prompt.format(query=query, document=document) for query, document in pairs]
-        ).input_ids
-    else:
-        ids = tokenizer(pairs, truncation="only_second", max_length=512).input_ids
-    return flops_per_token(name) * statistics.mean(map(len, ids))

@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -15,37 +15,41 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from platformdirs import user_cache_path
 
 from benchmarks import harness
 from benchmarks.measures import logits_of, pairs_of
-from rerankq import Request, RerankClient
+from rerankq import Config, Request, RerankClient, Reranker
 from rerankq.concurrency import for_each
+from rerankq.models.local.devices import choose_precisions
 
-# Two environments, since infinity-emb holds transformers and sentence-transformers back.
-ENVIRONMENTS = {
-    "loops": ["sentence-transformers>=6"],
-    "runtimes": ["infinity-emb[torch,logging]", "onnx", "onnxruntime", "openvino"],
+PEER_PACKAGES = ["gguf", "nncf", "onnx", "onnxruntime", "openvino", "sentence-transformers>=6"]
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "CI": "true",
+    "NNCF_CI": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
 }
-NO_TELEMETRY = {"DO_NOT_TRACK": "1", "CI": "true", "ORT_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
+# The broker's JVM compiles its hot code only after this many requests.
+WARM_UP_REQUESTS = 3000
 
 Run = tuple[list[float], float]
 """Every pair's logit, in input order, and the seconds that they took."""
 
 
-def peak_mib(pid: int) -> float:
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
-
-
 @dataclass
 class Ours:
-    """Timed from client to client, through Kafka."""
+    """Timed from client to client through Kafka, or around a `Reranker`."""
 
-    client: RerankClient
-    pid: int
+    client: RerankClient | Reranker
+    precision: str
 
-    async def tune(self, sample: list[Request]) -> None:
-        await self.client.submit(harness.changed(sample[0], documents=sample[0].documents[:4]))
+    async def tune(self, sample: list[Request]) -> tuple[None, str]:
+        """It has no setting to try."""
+        await self.client.submit(sample[0])
+        return None, self.precision
 
     async def run(self, requests: list[Request], in_flight: int) -> Run:
         results = {}
@@ -66,10 +70,6 @@ class Peer:
     process: asyncio.subprocess.Process
     log: Path
 
-    @property
-    def pid(self) -> int:
-        return self.process.pid
-
     async def tune(self, sample: list[Request]) -> Any:
         return await self._ask(tune=pairs_of(sample))
 
@@ -78,27 +78,41 @@ class Peer:
         return await self._ask(calls=calls)
 
     async def _ask(self, **order: object) -> Any:
-        self.process.send_signal(signal.SIGCONT)
+        os.killpg(self.process.pid, signal.SIGCONT)
         self.process.stdin.write(json.dumps(order).encode() + b"\n")
         if not (reply := await self.process.stdout.readline()):
             raise SystemExit(f"a peer failed:\n{self.log.read_text()[-3000:]}")
-        self.process.send_signal(signal.SIGSTOP)
+        os.killpg(self.process.pid, signal.SIGSTOP)
         return json.loads(reply)
 
 
 @contextlib.asynccontextmanager
-async def ours(servers: str, model: str, precision: str) -> AsyncIterator[Ours]:
-    settings = {"model": model, "device": "cpu", "precision": precision, "cached_words": 0}
+async def worker(servers: str, model: str, precision: str) -> AsyncIterator[Ours]:
+    """With every other setting at its default, caches included."""
+    models = {"default": {"model": model, "device": "cpu", "precision": precision}}
     async with (
-        harness.worker_process(servers, models={"default": settings}) as (config, pid),
+        harness.worker(servers, models=models, cache={}) as config,
         RerankClient(config=config, timeout=None) as client,
     ):
-        yield Ours(client, pid)
+        for _ in range(WARM_UP_REQUESTS):
+            await client.rerank("warm", [])
+        yield Ours(client, _chosen(precision))
+
+
+@contextlib.asynccontextmanager
+async def in_process(model: str, precision: str) -> AsyncIterator[Ours]:
+    models = {"default": {"model": model, "device": "cpu", "precision": precision}}
+    async with Reranker(Config(models=models)) as reranker:
+        yield Ours(reranker, _chosen(precision))
+
+
+def _chosen(precision: str) -> str:
+    return choose_precisions(precision, torch.device("cpu"))[0]
 
 
 @contextlib.asynccontextmanager
 async def peer(kind: str, **arguments: object) -> AsyncIterator[Peer]:
-    python = _python_of(kind.partition(".")[0])
+    python = _peers_python()
     with tempfile.NamedTemporaryFile() as log:
         process = await asyncio.create_subprocess_exec(
             *(python, "-m", "benchmarks.peers", kind, json.dumps(arguments)),
@@ -107,18 +121,20 @@ async def peer(kind: str, **arguments: object) -> AsyncIterator[Peer]:
             stderr=log,
             env=os.environ | NO_TELEMETRY,
             limit=2**26,
+            process_group=0,
         )
         try:
             yield Peer(process, Path(log.name))
         finally:
             with contextlib.suppress(ProcessLookupError):
-                process.kill()
+                os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
 
 
-def _python_of(environment: str) -> Path:
-    """Installs the environment into the user's cache, unless it is there."""
-    folder, uv = user_cache_path("rerankq") / "peers" / environment, [sys.executable, "-m", "uv", "--quiet"]
+@functools.cache
+def _peers_python() -> Path:
+    """Installs the peers into the user's cache, unless they are there."""
+    folder, uv = user_cache_path("rerankq") / "peers", [sys.executable, "-m", "uv", "--quiet"]
     subprocess.run([*uv, "venv", "--allow-existing", "--python", sys.executable, folder], check=True)
-    subprocess.run([*uv, "pip", "install", "--python", folder, *ENVIRONMENTS[environment]], check=True)
+    subprocess.run([*uv, "pip", "install", "--python", folder, *PEER_PACKAGES], check=True)
     return folder / "bin" / "python"

@@ -58,7 +58,7 @@ def test_an_ordering_of_the_topics_requests_is_learnt_by_margins(
     configure(default=[{"mode": "listwise"}])
     held_out = min((f"query {number}" for number in range(10)), key=query_hash)
     Path("old.jsonl").write_text(VERSION_1 + "\n" + VERSION_1.replace('"old"', f'"{held_out}"'))
-    options = f"--student {tiny['bert']} --labels old.jsonl --epochs 12 --learning-rate 3e-3 --json"
+    options = f"--student {tiny['student']} --labels old.jsonl --epochs 12 --learning-rate 3e-3 --json"
     with pytest.raises(RerankqError, match="bce needs probabilities"):
         rerankq("distill --sample 50 --loss bce")
     # It starts from random weights, so it fails a worker's checks.

@@ -57,6 +57,8 @@ UNUSABLE = {
     "headless": ("BertModel", MINILM, ENCODER),
     "three-labels": ("BertForSequenceClassification", MINILM, ENCODER | {"num_labels": 3}),
 }
+# Left as transformers initializes them.
+STUDENTS = {"student": PACKED["bert"]}
 
 
 class TinyModels:
@@ -74,20 +76,22 @@ class TinyModels:
         return {"model": self[name], "self_check": False, "device": "cpu", "precision": "fp32", **overrides}
 
 
-def save_tiny_model(name, folder, seed=2):
-    class_name, borrowed_from, shape = (PACKED | PADDED | UNUSABLE)[name]
+def save_tiny_model(name, folder, seed=0):
+    class_name, borrowed_from, shape = (PACKED | PADDED | UNUSABLE | STUDENTS)[name]
     tokenizer = AutoTokenizer.from_pretrained(borrowed_from)
     config = shape | {"vocab_size": len(tokenizer)}
-    random_model(getattr(transformers, class_name), config, seed).save_pretrained(folder)
+    random_model(
+        getattr(transformers, class_name), config, seed, varied=name not in STUDENTS
+    ).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
-def random_model(model_class, config, seed=0):
+def random_model(model_class, config, seed=0, *, varied=True):
     torch.manual_seed(seed)
     model = model_class(model_class.config_class(**config))
     # Biases start at 0 and norms at 1, which would hide an engine that forgot them.
     for parameter in model.parameters():
-        if parameter.dim() == 1:
+        if varied and parameter.dim() == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
     return model
 

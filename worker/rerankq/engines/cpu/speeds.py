@@ -24,7 +24,7 @@ from rerankq.engines.cpu.team import Team
 
 # The gaps that matter are twofold or more, so noise does not change a choice.
 CLEAR_GAIN = 1.3
-ROWS, WIDTH, TRIES = 128, 256, 20
+TRIES = 20
 
 
 def is_bf16_faster() -> bool:
@@ -51,15 +51,17 @@ def _is_faster(one: tuple[str, int], other: tuple[str, int]) -> bool:
 class ProductTrial:
     """A small product whose result is known."""
 
-    def __init__(self, precision: str, onednn: int) -> None:
-        self._linears = empty_linears(1, (WIDTH, WIDTH), precision, onednn)
-        self._operand, self._product = new_operand(ROWS, WIDTH, precision), new_product(ROWS, WIDTH)
-        pack(self._linears, 0, torch.ones(WIDTH, WIDTH))
-        write_rows(np.ones((ROWS, WIDTH), np.float32), (0, ROWS), self._operand)
+    def __init__(self, precision: str, onednn: int, rows: int = 128, width: int = 256) -> None:
+        self.flops = 2 * rows * width * width
+        self._rows, self._width = rows, width
+        self._linears = empty_linears(1, (width, width), precision, onednn)
+        self._operand, self._product = new_operand(rows, width, precision), new_product(rows, width)
+        pack(self._linears, 0, torch.ones(width, width))
+        write_rows(np.ones((rows, width), np.float32), (0, rows), self._operand)
 
     def seconds(self) -> float:
-        """Infinite for a wrong result, which is what oneDNN gives where it lacks a path."""
-        started = time.thread_time()
-        multiply(self._operand, ROWS, self._linears, 0, self._product, Team(0, 1, np.zeros(0, np.int64)))
+        """Infinite for a wrong result, which is what oneDNN leaves where it lacks a path."""
+        team, started = Team(0, 1, np.zeros(0, np.int64)), time.thread_time()
+        multiply(self._operand, self._rows, self._linears, 0, self._product, team)
         seconds = time.thread_time() - started
-        return seconds if np.allclose(self._product[:ROWS, :WIDTH], WIDTH) else math.inf
+        return seconds if np.allclose(self._product[self._rows - 1, : self._width], self._width) else math.inf
