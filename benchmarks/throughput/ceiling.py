@@ -46,7 +46,7 @@ def peak_flops(precision: str) -> float:
         return trial.flops / statistics.median(seconds)
 
     trials = [
-        speeds.ProductTrial(precision, speeds.microkernel(precision), rows=256, width=512)
+        speeds.ProductTrial(speeds.fastest_method(precision), rows=256, width=512)
         for _ in range(usable_cores())
     ]
     with ThreadPoolExecutor(len(trials)) as pool:

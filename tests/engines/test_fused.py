@@ -14,9 +14,10 @@ import transformers
 
 from rerankq.engines.base import EngineSpec
 from rerankq.engines.cpu import engine as fused
-from rerankq.engines.cpu import llvm, products, speeds
+from rerankq.engines.cpu import llvm, speeds
 from rerankq.engines.cpu.engine import FusedEngine
 from rerankq.engines.cpu.models import can_fuse
+from rerankq.engines.cpu.products import Method
 from rerankq.engines.padded import PaddedEngine
 from rerankq.scheduling.engine import KVCache, Prompt, Reading, as_bytes
 from tests.support.tiny_models import random_model
@@ -197,11 +198,21 @@ def test_a_thread_that_fails_leaves_no_other_waiting(build, monkeypatch):
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
 def test_onednns_microkernel_serves_in_place_of_ours(build, monkeypatch, precision):
     """It is chosen only where it is faster, but runs on any CPU with these instructions."""
-    if not (llvm.HAS_AVX512_BF16 and products.onednn_address()):
+    if not (llvm.HAS_AVX512_BF16 and speeds.onednn_address()):
         pytest.skip("needs torch 2.16, and AVX-512 with bf16")
-    monkeypatch.setattr(speeds, "microkernel", lambda _: products.onednn_address())
+    monkeypatch.setattr(speeds, "fastest_method", lambda _: Method(precision, onednn=speeds.onednn_address()))
     (engine, stock), prompts = build("grouped", precision), random_prompts()
     assert_close(engine.run(prompts), one_by_one(stock, prompts), precision)
+
+
+@pytest.mark.parametrize("in_pairs", [False, True])
+def test_fp32_is_exact_by_either_method_even_beside_an_outlier_channel(build, monkeypatch, in_pairs):
+    def add_outlier(model):
+        model.model.layers[1].input_layernorm.weight[4] = 30
+
+    monkeypatch.setattr(speeds, "fastest_method", lambda _: Method("fp32", in_pairs=in_pairs))
+    (engine, stock), prompts = build("grouped", change=add_outlier), random_prompts()
+    assert_close(engine.run(prompts), one_by_one(stock, prompts))
 
 
 AVX512 = "+avx512f,+avx512bw,+avx512dq,+avx512vl"
@@ -230,7 +241,7 @@ def test_other_instruction_sets(needs, cpu, features, onednn, precisions):
 
 def test_kernels_compile_with_no_other_program_and_are_then_read_from_the_cache(tmp_path):
     program = (
-        "from rerankq.engines.cpu import products, speeds; speeds.ProductTrial('fp32', 0).seconds();"
+        "from rerankq.engines.cpu import products, speeds; speeds.ProductTrial(products.Method('fp32')).seconds();"
         "print(len(products.multiply.stats.cache_hits))"
     )
     variables = os.environ | {"PATH": "", "NUMBA_CACHE_DIR": str(tmp_path)}

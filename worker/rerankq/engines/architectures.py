@@ -64,7 +64,9 @@ def _mean(hidden: torch.Tensor, read_rows: torch.Tensor) -> torch.Tensor:
 
 
 def _encoder(model: Any) -> Readout:
-    head, layers = classifier_head(model), model.base_model.encoder.layer
+    # Only BERT itself has a pooler before its classifier.
+    head = nn.Sequential(getattr(model.base_model, "pooler", None) or nn.Identity(), model.classifier)
+    layers = model.base_model.encoder.layer
     model.base_model.pooler = None
     layers[-1] = _LastEncoderLayer(layers[-1])
     return Readout(layers, _already_pooled, head, first_position(model.config))
@@ -83,12 +85,6 @@ def _llama(model: Any) -> Readout:
     layers = model.base_model.layers
     layers[-1] = _LastDecoderLayer(layers[-1])
     return Readout(layers, _already_pooled, model.get_output_embeddings())
-
-
-def classifier_head(model: Any) -> nn.Module:
-    """Of a model of the BERT family. Only BERT itself has a pooler before its classifier."""
-    pooler = getattr(model.base_model, "pooler", None)
-    return nn.Sequential(pooler or nn.Identity(), model.classifier)
 
 
 def first_position(config: Any) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.functional import linear
 
@@ -17,7 +18,7 @@ from rerankq.engines.cuda.graphs import Graphs, compile_for_recording
 from rerankq.engines.cuda.transfers import download, upload
 from rerankq.engines.parity import disagreement
 from rerankq.engines.plans import Packed, Plan, Shape
-from rerankq.engines.unpadded import Output, UnpaddedEngine, head_logits
+from rerankq.engines.unpadded import Output, UnpaddedEngine
 from rerankq.logs import log
 from rerankq.scheduling.engine import Prompt
 
@@ -69,11 +70,18 @@ class PackedEngine(UnpaddedEngine):
         head: Any = self._readout.head
         with self._turn():
             rows = self._rows(layout)
-            logits = download(head_logits(rows, head, token_ids))
+            logits = download(self._logits(rows, token_ids))
             argmax_tokens = None
             if layout.wants_argmax:
                 argmax_tokens = download(linear(rows.to(head.weight.dtype), head.weight).argmax(-1))
         return list(map(Output, logits(), argmax_tokens()) if argmax_tokens else map(Output, logits()))
+
+    def _logits(self, rows: torch.Tensor, token_ids: list[int] | None) -> Any:
+        """A classifier's labels, or only the wanted tokens of a language model's vocabulary, in fp32."""
+        head: Any = self._readout.head
+        if token_ids is None:
+            return head(rows[:, None]).flatten(1)
+        return linear(rows, head.weight[upload(np.array(token_ids), self._device)].float())
 
     def _rows(self, layout: Layout) -> torch.Tensor:
         """What the head reads: a row for each prompt."""

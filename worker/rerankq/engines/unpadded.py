@@ -2,15 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
-import torch
-from torch.nn.functional import linear
+from typing import NamedTuple
 
 from rerankq.engines.base import LocalEngine
 from rerankq.engines.batch import Layout, pack_continuations, pack_whole, pack_with_shared_prefixes
-from rerankq.engines.cuda.transfers import upload
 from rerankq.scheduling.engine import Prompt
 
 
@@ -20,14 +15,6 @@ class Output(NamedTuple):
     logits: list[float]
     argmax_token: int | None = None
     """Only for a step of a reply."""
-
-
-def head_logits(rows: torch.Tensor, head: Any, token_ids: list[int] | None) -> torch.Tensor:
-    """A classifier's labels, or only the wanted tokens of a language model's vocabulary, in fp32."""
-    if token_ids is None:
-        labels: torch.Tensor = head(rows[:, None])
-        return labels.flatten(1)
-    return linear(rows, head.weight[upload(np.array(token_ids, dtype=np.int64), rows.device)].float())
 
 
 class UnpaddedEngine(LocalEngine):

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rerankq.engines.cpu.buffers import Array
+from rerankq.engines.cpu.arrays import Array
 from rerankq.engines.cpu.jit import inline, subroutine
-from rerankq.engines.cpu.kernels import Operand, exp2, write_row
+from rerankq.engines.cpu.kernels import Norms, Operand, exp2, write_row
 from rerankq.engines.cpu.llvm import LANES
 from rerankq.engines.cpu.simd import (
-    address_of,
     broadcast,
     hide_lanes,
     is_float32,
@@ -69,10 +68,10 @@ class Heads(NamedTuple):
     is_causal: bool
     windows: Array
     """For each layer, how many tokens a causal query sees, itself included."""
-    norms: Array
-    """[layers, 2, size]: the weights of an RMSNorm of each query and key, as in Qwen3. Empty if none."""
-    norm_epsilon: float
-    norm_width: int
+    norms: Norms
+    """Each layer's RMSNorm of a query and then that of a key, as in Qwen3. Empty if there are none."""
+    last_weights: Array
+    """An encoder's last key and value projections, for `attend_to_states`."""
 
 
 class CacheLayer(NamedTuple):
@@ -100,6 +99,8 @@ class AttentionScratch(NamedTuple):
     """[TILE_ROWS, columns]"""
     weights: Array
     """The same after the softmax, in the type of the pages."""
+    state: Array
+    """As wide as a hidden state."""
 
 
 @inline
@@ -123,37 +124,45 @@ def store_heads(
     `queries` is [key heads, batch rows * group, size], where a group is the heads that share a key head.
     `rotations` is [positions, 2, size]: RoPE's cosines and signed sines, for features in adjacent pairs.
     """
-    group = heads.query_count // heads.key_count
-    keys_start, keys_width = heads.query_count * heads.size, heads.key_count * heads.size
     for row in range(*rows):
-        token = tokens[row]
-        if len(heads.norms):
+        if len(heads.norms.weights):
             _normalize_heads(product[row], heads, cache.layer)
         if len(rotations):
-            _rotate(product[row], keys_start + keys_width, rotations, token["position"])
-
-        page, lane = (
-            token["pages"] + token["index"] // LANES * cache.page_size + cache.offset,
-            token["index"] % LANES,
-        )
-        first_query = token["row"] * group
-        # bf16 reads values two tokens at a time, and a stale one could be NaN.
-        needs_partner = lane % 2 == 0 and token["index"] == token["length"] - 1
+            _rotate(product[row], heads, rotations, tokens[row]["position"])
+    # A page at a time and a head at a time, so that the scattered stores stay in the L1 cache.
+    start, end = rows
+    while start < end:
+        length = _run_length(tokens[start:end], LANES - tokens[start]["index"] % LANES)
         for head in range(heads.key_count):
-            for feature in range(0, heads.size, LANES):
-                keys = page + head * cache.head_size + feature * LANES * queries.itemsize
-                values, column = keys + cache.head_size // 2, keys_start + head * heads.size + feature
-                store_panel_column(keys, queries, lane, load(product, (row, column)))
-                store_panel_row(values, queries, lane, load(product, (row, keys_width + column)))
-                if needs_partner:
-                    store_panel_row(values, queries, lane + 1, 0)
-                for member in range(group):
-                    query = load(product, (row, (head * group + member) * heads.size + feature))
-                    store(queries, (head, first_query + member, feature), query * heads.scale)
-            # Scattered stores would wait for each cache line in turn.
-            prefetch(address_of(queries, (head, first_query + 4 * group, 0)), group * queries.strides[1])
-        share = heads.key_count * cache.head_size // LANES
-        prefetch(page + cache.page_size + lane * share, share)
+            _store_head(product[start : start + length], tokens[start], heads, head, queries, cache)
+        start += length
+
+
+@inline
+def _store_head(
+    product: Array, first: Token, heads: Heads, head: int, queries: Array, cache: CacheLayer
+) -> None:
+    """For tokens that share a page, from `first` on."""
+    group, first_lane = heads.query_count // heads.key_count, first["index"] % LANES
+    page = _keys_at(first, _prefix_pages(first) * LANES + first["index"], cache, head)
+    prefetch(page + cache.head_size, cache.head_size)
+    for feature in range(0, heads.size, LANES):
+        keys = page + feature * LANES * queries.itemsize
+        values = keys + cache.head_size // 2
+        key_column = (heads.query_count + head) * heads.size + feature
+        value_column = key_column + heads.key_count * heads.size
+        for row in range(len(product)):
+            store_panel_column(keys, queries, first_lane + row, load(product, (row, key_column)))
+            store_panel_row(values, queries, first_lane + row, load(product, (row, value_column)))
+        # bf16 reads values two tokens at a time, and a stale one could be NaN.
+        end = first["index"] + len(product)
+        if end == first["length"] and end % 2:
+            store_panel_row(values, queries, end % LANES, 0)
+        for member in range(group):
+            column = (head * group + member) * heads.size + feature
+            for row in range(len(product)):
+                query = load(product, (row, column)) * heads.scale
+                store(queries, (head, (first["row"] + row) * group + member, feature), query)
 
 
 @subroutine
@@ -170,7 +179,7 @@ def attend(
     group = heads.query_count // heads.key_count
     start, end = rows
     while start < end:
-        token, length = tokens[start], _run_length(tokens[start:end])
+        token, length = tokens[start], _run_length(tokens[start:end], RUN_TOKENS)
         count = length * group
         for query in range(count + TILE_ROWS):
             offset = min(query // group, length - 1)
@@ -187,6 +196,60 @@ def attend(
             _join_heads(offset * group, group, scratch, operand.scratch)
             write_row(operand.scratch, heads.query_count * heads.size, operand, start + offset)
         start += length
+
+
+@subroutine
+def attend_to_states(
+    product: Array,
+    tokens: Array,
+    rows: tuple[int, int],
+    hidden: Array,
+    heads: Heads,
+    value_bias: Array,
+    scratch: AttentionScratch,
+    operand: Operand,
+) -> None:
+    """`attend` for an encoder's last layer, in which only each prompt's first token has a query.
+
+    The key and value projections are applied to that query and to its output, not to the prompt's many
+    tokens. The keys' bias adds the same to all of a query's scores, which softmax ignores.
+    """
+    to_key, to_value, state = heads.last_weights[0], heads.last_weights[1], scratch.state
+    for row in range(*rows):
+        first, length = tokens[row]["row"], tokens[row]["length"]
+        states, scores = hidden[first : first + length], scratch.scores[0]
+        for start in range(0, heads.query_count * heads.size, heads.size):
+            features = slice(start, start + heads.size)
+            _sum_rows(to_key[features], product[row, features], heads.scale, state)
+            _dot_rows(states, state, scores)
+            _hide(scratch.scores, 0, length, length + LANES)
+            shift = _largest_score(0, (0, length), scratch)
+            total = _exponentiate(0, (0, length), shift, scratch.scores, scratch.scores)
+            _sum_rows(states, scores, 1 / total, state)
+            _dot_rows(to_value[features], state, operand.scratch[features])
+        for column in range(0, len(value_bias), LANES):
+            store(operand.scratch, column, load(operand.scratch, column) + load(value_bias, column))
+        write_row(operand.scratch, len(value_bias), operand, row)
+
+
+@inline
+def _dot_rows(matrix: Array, vector: Array, output: Array) -> None:
+    """output = matrix @ vector"""
+    for row in range(len(matrix)):
+        total = broadcast(0)
+        for column in range(0, len(vector), LANES):
+            total = total + load(matrix, (row, column)) * load(vector, column)
+        output[row] = sum_of_lanes(total)
+
+
+@inline
+def _sum_rows(matrix: Array, weights: Array, scale: float, output: Array) -> None:
+    """output = scale * weights @ matrix"""
+    for column in range(0, len(output), LANES):
+        total = broadcast(0)
+        for row in range(len(matrix)):
+            total = total + load(matrix, (row, column)) * weights[row]
+        store(output, column, total * scale)
 
 
 @inline
@@ -217,22 +280,27 @@ def _softmax(
     _hide(scores, row, start, scratch.starts[query])
     _hide(scores, row, token["prefix_length"], _prefix_pages(token) * LANES)
     _hide(scores, row, scratch.ends[query], (end + LANES - 1) // LANES * LANES)
-    total = _exponentiate(row, columns, 0, scratch)
+    total = _exponentiate(row, columns, 0, scores, scratch.weights)
     if MIN_TOTAL < total < MAX_TOTAL:
         return total
-    largest = broadcast(-np.inf)
-    for column in range(start, end, LANES):
-        largest = maximum(largest, load(scores, (row, column)))
-    return _exponentiate(row, columns, max_of_lanes(largest), scratch)
+    return _exponentiate(row, columns, _largest_score(row, columns, scratch), scores, scratch.weights)
 
 
 @inline
-def _exponentiate(row: int, columns: tuple[int, int], shift: float, scratch: AttentionScratch) -> float:
+def _largest_score(row: int, columns: tuple[int, int], scratch: AttentionScratch) -> float:
+    largest = broadcast(-np.inf)
+    for column in range(columns[0], columns[1], LANES):
+        largest = maximum(largest, load(scratch.scores, (row, column)))
+    return max_of_lanes(largest)
+
+
+@inline
+def _exponentiate(row: int, columns: tuple[int, int], shift: float, scores: Array, weights: Array) -> float:
     total = broadcast(0)
     for column in range(columns[0], columns[1], LANES):
-        weights = exp2(minimum(127, load(scratch.scores, (row, column)) - shift), is_float32(scratch.weights))
-        store(scratch.weights, (row, column), weights)
-        total = total + weights
+        power = exp2(minimum(127, load(scores, (row, column)) - shift), is_float32(weights))
+        store(weights, (row, column), power)
+        total = total + power
     return sum_of_lanes(total)
 
 
@@ -281,9 +349,9 @@ def _join_heads(first: int, group: int, scratch: AttentionScratch, row: Array) -
 
 
 @inline
-def _run_length(tokens: Array) -> int:
-    """A run is up to RUN_TOKENS consecutive tokens of one segment."""
-    length, limit = 1, min(RUN_TOKENS, len(tokens))
+def _run_length(tokens: Array, most: int) -> int:
+    """How many of the first tokens are in one segment, up to `most`."""
+    length, limit = 1, min(most, len(tokens))
     while length < limit and tokens[length]["pages"] == tokens[0]["pages"]:
         length += 1
     return length
@@ -323,15 +391,15 @@ def _normalize_heads(row: Array, heads: Heads, layer: int) -> None:
         squares = broadcast(0)
         for column in range(start, start + heads.size, LANES):
             squares = squares + load(row, column) * load(row, column)
-        scale = 1 / np.sqrt(sum_of_lanes(squares) / heads.norm_width + heads.norm_epsilon)
+        scale = 1 / np.sqrt(sum_of_lanes(squares) / heads.norms.width + heads.norms.epsilon)
         for feature in range(0, heads.size, LANES):
-            weight = load(heads.norms, (layer, is_key, feature))
+            weight = load(heads.norms.weights, (2 * layer + is_key, feature))
             store(row, start + feature, load(row, start + feature) * scale * weight)
 
 
 @inline
-def _rotate(row: Array, width: int, rotations: Array, position: int) -> None:
-    size = rotations.shape[2]
+def _rotate(row: Array, heads: Heads, rotations: Array, position: int) -> None:
+    size, width = heads.size, (heads.query_count + heads.key_count) * heads.size
     for feature in range(0, size, LANES):
         cosines, sines = load(rotations, (position, 0, feature)), load(rotations, (position, 1, feature))
         for column in range(feature, width, size):

@@ -3,8 +3,15 @@
 import math
 from typing import NamedTuple
 
-from rerankq.engines.cpu.attention import AttentionScratch, Heads, attend, cache_layer, store_heads
-from rerankq.engines.cpu.buffers import Array
+from rerankq.engines.cpu.arrays import Array
+from rerankq.engines.cpu.attention import (
+    AttentionScratch,
+    Heads,
+    attend,
+    attend_to_states,
+    cache_layer,
+    store_heads,
+)
 from rerankq.engines.cpu.jit import inline, kernel, subroutine
 from rerankq.engines.cpu.kernels import Norms, Operand, activate, add_and_normalize, write_rows
 from rerankq.engines.cpu.llvm import LANES
@@ -22,27 +29,25 @@ MIN_BLOCK_ROWS = 48
 class Layers(NamedTuple):
     """A model's layers. Each starts with a norm, which BERT has at the end of the layer before."""
 
-    norms: Norms
-    """Two for each layer, and one for the end."""
     qkv: Linears
-    heads: Heads
     output: Linears
     up: Linears
-    activation: int
     down: Linears
-    is_post_norm: bool
-    """Whether norms apply to the residual stream itself, as in BERT, or only to what reads it."""
+    norms: Norms
+    """Two for each layer, and one for the end."""
+    heads: Heads
+    activation: int
 
 
 class Embeddings(NamedTuple):
     """The tables that a token's id, type and position are looked up in. Those not in use are empty."""
 
     words: Array
-    word_scale: float
     types: Array
     positions: Array
     rotations: Array
-    needs_norm: bool
+    word_scale: float = 1.0
+    needs_norm: bool = True
 
 
 class Activations(NamedTuple):
@@ -96,6 +101,23 @@ def forward(
         wait(team)
 
 
+@kernel
+def classify(
+    rows: Array,
+    dense: Linears,
+    activation: int,
+    output: Linears,
+    operand: Operand,
+    product: Array,
+    team: Team,
+) -> None:
+    """An encoder's head, on one thread. Leaves the logits in `product`."""
+    write_rows(rows, (0, len(rows)), operand)
+    multiply(operand, len(rows), dense, 0, product, team)
+    activate(product, (0, len(rows)), rows.shape[1], activation, False, operand)
+    multiply(operand, len(rows), output, 0, product, team)
+
+
 @subroutine
 def _run_stage(
     stage: int,
@@ -109,31 +131,39 @@ def _run_stage(
 ) -> None:
     """The rest of the layer before `stage`, from its attention on, and then the start of layer `stage`."""
     operand, product, scratch = workspace
-    rows, is_last = share(team, len(tokens)), stage == len(layers.qkv.panels)
+    count, rows, last_stage = len(tokens), share(team, len(tokens)), len(layers.qkv.panels)
+    # BERT's norms apply to the residual stream itself, and Llama's only to what reads it.
+    is_encoder = not layers.heads.is_causal
 
     if stage == 0:
         _embed(embeddings, tokens, rows, hidden, product)
     else:
         layer = stage - 1
-        if is_last:
+        if stage == last_stage:
             _gather(batch.hidden, tokens, rows, hidden)
-        cache = cache_layer(batch.cache_like, layer)
-        attend(batch.queries, tokens, rows, layers.heads, cache, scratch, operand)
-        _linear(operand, len(tokens), layers.output, layer, product, team)
-        add_and_normalize(hidden, product, rows, layers.norms, 2 * layer + 1, layers.is_post_norm, operand)
-        _linear(operand, len(tokens), layers.up, layer, product, team)
+        if stage == last_stage and is_encoder:
+            write_rows(hidden, rows, operand)
+            _linear(operand, count, layers.qkv, layer, product, team)
+            value_bias = layers.qkv.biases[layer, -layers.heads.key_count * layers.heads.size :]
+            attend_to_states(product, tokens, rows, batch.hidden, layers.heads, value_bias, scratch, operand)
+        else:
+            cache = cache_layer(batch.cache_like, layer)
+            attend(batch.queries, tokens, rows, layers.heads, cache, scratch, operand)
+        _linear(operand, count, layers.output, layer, product, team)
+        add_and_normalize(hidden, product, rows, layers.norms, 2 * layer + 1, is_encoder, operand)
+        _linear(operand, count, layers.up, layer, product, team)
         width = layers.down.panels.shape[2] // LANES
-        activate(product, rows, width, layers.activation, layers.up.biases.shape[1] > width, operand)
-        _linear(operand, len(tokens), layers.down, layer, product, team)
+        activate(product, rows, width, layers.activation, not is_encoder, operand)
+        _linear(operand, count, layers.down, layer, product, team)
 
     if stage > 0 or embeddings.needs_norm:
         add_and_normalize(
-            hidden, product, rows, layers.norms, 2 * stage, layers.is_post_norm or is_last, operand
+            hidden, product, rows, layers.norms, 2 * stage, is_encoder or stage == last_stage, operand
         )
     else:
         write_rows(hidden, rows, operand)
-    if not is_last:
-        _linear(operand, len(tokens), layers.qkv, stage, product, team)
+    if stage < (last_stage - 1 if is_encoder else last_stage):
+        _linear(operand, count, layers.qkv, stage, product, team)
         cache = cache_layer(batch.cache_like, stage)
         store_heads(product, tokens, rows, layers.heads, embeddings.rotations, batch.queries, cache)
     wait(team)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rerankq.engines.cpu.buffers import Array
+from rerankq.engines.cpu.arrays import Array
 from rerankq.engines.cpu.jit import inline, kernel, subroutine
 from rerankq.engines.cpu.llvm import LANES
 from rerankq.engines.cpu.simd import (
@@ -25,10 +25,12 @@ from rerankq.engines.cpu.simd import (
     maximum,
     store,
     sum_of_lanes,
+    swap_neighbours,
 )
 
 LOG2_E = math.log2(math.e)
 INT8_MAX = 127
+FIRST_OF_FOUR = np.tile(np.array([1, 0, 0, 0], np.float32), LANES // 4)
 # Polynomials, highest power first, fitted for the least largest error. The short ones serve where the
 # result is rounded to 16 bits or fewer.
 # 2 ** x from -0.5 to 0.5, with relative errors of 1e-7 and 1e-4:
@@ -44,7 +46,11 @@ class Operand(NamedTuple):
 
     values: Array
     scales: Array
-    """In int8, what each row was divided by."""
+    """In int8 and in pairs, what each row was divided by."""
+    offsets: Array
+    """In pairs, what each row adds to its sums."""
+    in_pairs: bool
+    """Whether it is for `multiply_tile_in_pairs`."""
     scratch: Array
     """One row in fp32, where a kernel builds it."""
 
@@ -57,7 +63,7 @@ class Norms(NamedTuple):
     epsilon: float
     width: int
     """Without the padding."""
-    subtracts_mean: bool
+    is_layer_norm: bool
 
 
 class Activation(IntEnum):
@@ -65,6 +71,7 @@ class Activation(IntEnum):
     GELU_TANH = 1
     SILU = 2
     RELU = 3
+    TANH = 4
 
 
 @kernel
@@ -95,7 +102,7 @@ def add_and_normalize(
             x = load(state, column) + load(update, (row, column))
             store(state, column, x)
             total = total + x
-        mean = sum_of_lanes(total) / np.float32(norms.width) if norms.subtracts_mean else np.float32(0)
+        mean = sum_of_lanes(total) / np.float32(norms.width) if norms.is_layer_norm else np.float32(0)
 
         squares = broadcast(0)
         for column in range(0, padded_width, LANES):
@@ -127,33 +134,54 @@ def activate(
                 x = x * sigmoid((x * x * 0.044715 + 1) * x * math.sqrt(8 / math.pi), is_exact)
             elif activation == Activation.SILU.value:
                 x = x * sigmoid(x, is_exact)
-            else:
+            elif activation == Activation.RELU.value:
                 x = maximum(0, x)
+            else:
+                x = 2 * sigmoid(2 * x, is_exact) - 1
             if is_gated:
                 x = x * load(product, (row, width + column))
             store(operand.scratch, column, x)
         write_row(operand.scratch, width, operand, row)
 
 
-@inline
+@subroutine
 def write_row(source: Array, width: int, operand: Operand, row: int) -> None:
-    """Rounds a row of fp32 to the operand's precision."""
-    target = operand.values[row]
-    if not is_int8(target):
+    """Puts a row of fp32 into the operand's form."""
+    if is_int8(operand.values):
+        _write_int8_row(source, width, operand, row)
+    elif is_float32(operand.values) and operand.in_pairs:
+        _write_row_for_pairs(source, width, operand, row)
+    else:
         for column in range(0, width, LANES):
-            store(target, column, load(source, column))
-        return
-    # The rotation spreads an outlier channel over LANES channels. The weights are rotated back.
+            store(operand.values, (row, column), load(source, column))
+
+
+@inline
+def _write_int8_row(source: Array, width: int, operand: Operand, row: int) -> None:
+    """The rotation spreads an outlier channel over LANES channels. The weights are rotated back."""
     largest = broadcast(1e-30)
     for column in range(0, width, LANES):
         rotated = hadamard(load(source, column))
         store(operand.scratch, column, rotated)
         largest = maximum(largest, absolute(rotated))
-    scale = max_of_lanes(largest) / np.float32(INT8_MAX)
-    operand.scales[row] = scale
-    inverse = np.float32(1) / scale
+    operand.scales[row] = max_of_lanes(largest) / np.float32(INT8_MAX)
+    inverse = np.float32(1) / operand.scales[row]
     for column in range(0, width, LANES):
-        store(target, column, load(operand.scratch, column) * inverse)
+        store(operand.values, (row, column), load(operand.scratch, column) * inverse)
+
+
+@inline
+def _write_row_for_pairs(source: Array, width: int, operand: Operand, row: int) -> None:
+    """Scales it to a root mean square of 1, as the weights are."""
+    squares, neighbours = broadcast(1e-30), broadcast(0)
+    for column in range(0, width, LANES):
+        x = load(source, column)
+        squares, neighbours = squares + x * x, neighbours + x * swap_neighbours(x)
+    operand.scales[row] = np.sqrt(sum_of_lanes(squares) / np.float32(width))
+    inverse = np.float32(1) / operand.scales[row]
+    operand.offsets[row] = sum_of_lanes(neighbours * load(FIRST_OF_FOUR, 0)) * inverse * inverse
+    for column in range(0, width, LANES):
+        store(operand.values, (row, column), load(source, column) * inverse)
 
 
 @inline

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.functional import pad
 from transformers.activations import GELUActivation
 
-from rerankq.engines.cpu.buffers import pad_to_lanes, round_up, zeros
+from rerankq.engines.cpu.arrays import pad_to_lanes, round_up, zeros
 from rerankq.engines.cpu.kernels import INT8_MAX, Operand, write_rows
 from rerankq.engines.cpu.products import quantize_to_int8
 from rerankq.engines.cpu.simd import INT8_ZERO_POINT
@@ -92,7 +92,8 @@ class Int8Linear(BlockedLinear):
     def multiply(self, rows: torch.Tensor, padded_rows: int, output: torch.Tensor) -> None:
         source = pad_to_lanes(rows).numpy()
         width = source.shape[1]
-        operand = Operand(zeros((padded_rows, width), np.uint8), zeros((len(rows),)), zeros((width,)))
+        scales, offsets = zeros((2, len(rows)))
+        operand = Operand(zeros((padded_rows, width), np.uint8), scales, offsets, False, zeros((width,)))
         write_rows(source, (0, len(rows)), operand)
         product = _multiply_int8(torch.from_numpy(operand.values), self._packed, self._scales)
         torch.addcmul(self._bias, product[: len(rows)], torch.from_numpy(operand.scales)[:, None], out=output)

@@ -1,11 +1,14 @@
 """How the threads of one kernel call share its work, and wait for each other without the GIL."""
 
+from collections.abc import Callable
+from concurrent import futures
 from typing import Any, NamedTuple
 
+import numpy as np
 from numba import types
 
 from rerankq.engines.cpu import llvm
-from rerankq.engines.cpu.buffers import Array
+from rerankq.engines.cpu.arrays import Array
 from rerankq.engines.cpu.jit import inline
 from rerankq.engines.cpu.llvm import intrinsic
 
@@ -26,6 +29,43 @@ class Team(NamedTuple):
     size: int
     counters: Array
     """Shared by all members, and zero at the start of a call."""
+
+
+ALONE = Team(0, 1, np.zeros(0, np.int64))
+
+
+class TeamThreads:
+    """Runs a kernel on `size` threads at once, of which the caller's is the first."""
+
+    def __init__(self, size: int, queues: int) -> None:
+        # A pool each, since a pool of several might give two members one thread.
+        self._others = [futures.ThreadPoolExecutor(1, "team") for _ in range(size - 1)]
+        self._queues = queues
+
+    def run(self, work: Callable[[Team], None]) -> None:
+        counters = np.zeros(CLAIMS + self._queues, np.int64)
+        running: list[futures.Future[None]] = []
+
+        def run_member(member: int) -> None:
+            try:
+                if member == 0:
+                    for number, thread in enumerate(self._others, start=1):
+                        running.append(thread.submit(run_member, number))
+                work(Team(member, len(self._others) + 1, counters))
+            except BaseException:
+                counters[IS_ABANDONED] = True  # Or the others would wait for this member for ever.
+                raise
+
+        try:
+            run_member(0)
+        finally:
+            futures.wait(running)
+        for member in running:
+            member.result()
+
+    def close(self) -> None:
+        for thread in self._others:
+            thread.shutdown(wait=False)
 
 
 @inline

@@ -13,6 +13,7 @@ from numba.core import cgutils
 from rerankq.engines.cpu import llvm
 from rerankq.engines.cpu.llvm import (
     BFLOATS,
+    FLOAT,
     FLOATS,
     HALF_WORDS,
     HAS_AVX512,
@@ -61,6 +62,72 @@ def multiply_tile(_: Any, tile: Any, left: Any, index: Any, panel: Any, depth: A
         return context.make_tuple(builder, TILE, [builder.load(total) for total in sums])
 
     return TILE(TILE, left, llvm.index_type(left), types.intp, types.intp), build
+
+
+@intrinsic
+def multiply_tile_in_pairs(_: Any, left: Any, index: Any, panel: Any, depth: Any) -> Any:
+    """An fp32 `multiply_tile` from zero, with a quarter fewer multiplications (Winograd, 1968).
+
+    Of each four terms, the first two are taken as (a0 + b1) * (a1 + b0). That trades a multiplication for
+    two additions, for which AMD's cores have idle units. The caller subtracts the sums of a0 * a1 and of
+    b0 * b1, and scales both sides alike, or one would be lost in the other's rounding.
+    """
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        matrix, index, panel, depth = values
+        rows = _row_pointers(context, builder, left, matrix, index)
+        panel = builder.inttoptr(panel, FLOATS.as_pointer())
+        sums = [cgutils.alloca_once_value(builder, FLOATS(0.0)) for _ in rows]
+        with cgutils.for_range_slice(builder, INDEX(0), depth, INDEX(4)) as (step, _):
+            steps = [builder.add(step, INDEX(term)) for term in range(4)]
+            b = [llvm.load(builder, builder.gep(panel, [each]), FLOATS) for each in steps]
+            for row, total in zip(rows, sums, strict=True):
+                a = [
+                    llvm.broadcast(builder, llvm.load(builder, builder.gep(row, [each]), FLOAT))
+                    for each in steps
+                ]
+                for factors in (
+                    (a[2], b[2]),
+                    (a[3], b[3]),
+                    (builder.fadd(a[0], b[1]), builder.fadd(a[1], b[0])),
+                ):
+                    builder.store(llvm.multiply_add(builder, *factors, builder.load(total)), total)
+        return context.make_tuple(builder, TILE, [builder.load(total) for total in sums])
+
+    return TILE(left, llvm.index_type(left), types.intp, types.intp), build
+
+
+@intrinsic
+def multiply_on_onednn(
+    _: Any, function: Any, left: Any, rows: Any, depth: Any, panel: Any, product: Any, index: Any
+) -> Any:
+    """Writes left[:rows, :depth] @ panel to `product`, from `index` on. In int8 it writes int32.
+
+    `function` is the address of torch_cpublas_brgemm.
+    """
+    byte, char, int32, float32, bfloat16 = 0, 1, 3, 6, 15  # c10::ScalarType
+    scalar_types = {32: [float32] * 3, 16: [bfloat16, bfloat16, float32], 8: [byte, char, int32]}
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        function, matrix, rows, depth, panel, output, index = values
+        lanes, flag = rows.type(LANES), ir.IntType(8)
+        arguments = [
+            *(rows, lanes, depth),
+            llvm.row_stride(context, builder, left, matrix),
+            lanes,
+            llvm.row_stride(context, builder, product, output),
+            *map(WORD, scalar_types[left.dtype.bitwidth]),
+            flag(0),  # Does not add to the output.
+            context.make_array(left)(context, builder, matrix).data,
+            builder.inttoptr(panel, cgutils.voidptr_t),
+            llvm.element(context, builder, product, output, index),
+            flag(int(left.dtype != types.float32)),  # The panel's rows are interleaved.
+        ]
+        function_type = ir.FunctionType(WORD, [argument.type for argument in arguments])
+        builder.call(builder.inttoptr(function, function_type.as_pointer()), arguments)
+
+    number = types.intp
+    return types.void(number, left, number, number, number, product, llvm.index_type(product)), build
 
 
 @intrinsic

@@ -1,4 +1,4 @@
-"""Memory for the kernels: aligned, padded to whole vectors, and reused from one forward pass to the next."""
+"""Arrays as the kernels need them: aligned, and padded to whole vectors."""
 
 import math
 from typing import Any
@@ -11,21 +11,6 @@ from torch.nn.functional import pad
 from rerankq.engines.cpu.llvm import CACHE_LINE, LANES
 
 Array = npt.NDArray[Any]
-
-
-class Buffers:
-    """Named arrays, each of which grows to the largest size that was asked of it."""
-
-    def __init__(self) -> None:
-        self._memory: dict[str, Array] = {}
-
-    def array(self, name: str, shape: tuple[int, ...], dtype: npt.DTypeLike = np.float32) -> Array:
-        """Its content is whatever was left there."""
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        if name not in self._memory or len(self._memory[name]) < size:
-            # With room to spare, so that it seldom grows again. Pages that are never touched cost nothing.
-            self._memory[name] = zeros((2 * size,), np.uint8)
-        return np.ndarray(shape, dtype, self._memory[name])
 
 
 def zeros(shape: tuple[int, ...], dtype: npt.DTypeLike = np.float32) -> Array:
