@@ -3,10 +3,9 @@
 import json
 import os
 import sys
-import time
 from importlib import import_module
 
-from benchmarks.peers.tuning import best_setting
+from benchmarks.peers.tuning import best_setting, timed
 
 # The libraries print, so the replies take stdout for themselves.
 replies = os.fdopen(os.dup(1), "w", buffering=1)
@@ -20,9 +19,5 @@ for line in sys.stdin:
         setting = best_setting(peer, order["tune"])
         reply = setting, getattr(peer, "precision", None)
     else:
-        started = time.perf_counter()
-        reply = (
-            [logit for pairs in order["calls"] for logit in peer.logits(pairs, setting)],
-            time.perf_counter() - started,
-        )
+        reply = timed(peer, order["calls"], setting)
     print(json.dumps(reply), file=replies)

@@ -38,6 +38,7 @@ class _Runtime:
     """A setting is a batch size and a number of streams."""
 
     settings = tuple(product((1, 2, 4, 8), STREAMS))
+    compiles_shapes = True
 
     def __init__(self, model: str) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(model)

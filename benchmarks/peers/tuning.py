@@ -17,13 +17,19 @@ def in_sorted_batches(
     return [logits[place] for place in range(len(encoded))]
 
 
+def timed(peer: Any, calls: Sequence[Pairs], setting: Any) -> tuple[list[float], float]:
+    """A runtime that compiles for each shape has a go untimed first, as if it had been serving for long."""
+    for _ in range(2 if getattr(peer, "compiles_shapes", False) else 1):
+        started = time.perf_counter()
+        logits = [logit for pairs in calls for logit in peer.logits(pairs, setting)]
+    return logits, time.perf_counter() - started
+
+
 def best_setting(peer: Any, pairs: Pairs) -> Any:
     """Tries each setting, and then the best three twice more. Also warms the peer up."""
 
     def seconds(setting: Any) -> float:
-        started = time.perf_counter()
-        peer.logits(pairs, setting)
-        return time.perf_counter() - started
+        return timed(peer, [pairs], setting)[1]
 
     if len(peer.settings) == 1:
         peer.logits(pairs[:4], peer.settings[0])
