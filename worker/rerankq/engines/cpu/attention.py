@@ -35,7 +35,7 @@ from rerankq.engines.cpu.tiles import (
 )
 
 # This many tokens go through one head before the next, so that its keys stay in the L1 cache.
-RUN_TOKENS = 64
+RUN_TOKENS = 264
 # A row of unshifted softmax weights whose sum is in this range has lost nothing to overflow or underflow.
 MIN_TOTAL, MAX_TOTAL = 1e-18, 1e30
 
