@@ -13,6 +13,7 @@ from rerankq.engines.cpu.jit import inline, subroutine
 from rerankq.engines.cpu.kernels import Norms, Operand, exp2, write_row
 from rerankq.engines.cpu.llvm import LANES
 from rerankq.engines.cpu.simd import (
+    address_of,
     broadcast,
     hide_lanes,
     is_float32,
@@ -36,6 +37,8 @@ from rerankq.engines.cpu.tiles import (
 
 # This many tokens go through one head before the next, so that its keys stay in the L1 cache.
 RUN_TOKENS = 264
+# A head's first tiles each fetch a part of the next head's keys and values.
+PREFETCH_TILES = 8
 # A row of unshifted softmax weights whose sum is in this range has lost nothing to overflow or underflow.
 MIN_TOTAL, MAX_TOTAL = 1e-18, 1e30
 
@@ -188,7 +191,16 @@ def attend(
             for first in range(0, count, TILE_ROWS):
                 # The columns that any query of the tile attends to, from the start of a page.
                 columns = scratch.starts[first] // LANES * LANES, scratch.ends[first + TILE_ROWS - 1]
-                _score(queries, token["row"] * group + first, columns, token, cache, head, scratch)
+                _score(
+                    queries,
+                    token["row"] * group + first,
+                    first // TILE_ROWS,
+                    columns,
+                    token,
+                    cache,
+                    head,
+                    scratch,
+                )
                 for query in range(first, min(first + TILE_ROWS, count)):
                     scratch.totals[head, query] = _softmax(query - first, query, columns, token, scratch)
                 _sum_values(first, columns, token, cache, head, scratch)
@@ -256,14 +268,19 @@ def _sum_rows(matrix: Array, weights: Array, scale: float, output: Array) -> Non
 def _score(
     queries: Array,
     first: int,
+    number: int,
     columns: tuple[int, int],
     token: Token,
     cache: CacheLayer,
     head: int,
     scratch: AttentionScratch,
 ) -> None:
+    prefetch(address_of(queries, (head, first + TILE_ROWS, 0)), TILE_ROWS * queries.strides[1])
     for column in range(columns[0], columns[1], LANES):
         keys = _keys_at(token, column, cache, head)
+        if number < PREFETCH_TILES:
+            part = cache.head_size // PREFETCH_TILES
+            prefetch(keys + cache.head_size + number * part, part)
         tile = multiply_tile(zero_tile(), queries, (head, first, 0), keys, queries.shape[2])
         store_tile(scratch.scores, (0, column), tile)
 
@@ -331,8 +348,6 @@ def _sum_values(
             # Past a segment's end a page holds stale values, which could be NaN.
             last = token["prefix_length"] if column < token["prefix_length"] else end
             tile = multiply_tile(tile, scratch.weights, (0, column), keys + offset, min(LANES, last - column))
-            if first < 64 and feature == 0:
-                prefetch(keys + cache.head_size + first // 8 * (cache.head_size // 8), cache.head_size // 8)
         store_tile(scratch.context, (head, first, feature), tile)
 
 

@@ -17,6 +17,7 @@ from rerankq.engines.cpu.simd import (
     is_float32,
     is_int8,
     load,
+    prefetch,
     store,
 )
 from rerankq.engines.cpu.team import Team, share
@@ -34,6 +35,8 @@ OPERAND_TYPES = {"fp32": np.float32, "bf16": np.uint16, "int8": np.uint8}
 ONEDNN_ROWS = 32
 # A product reads and writes up to this many rows past its last.
 SPARE_ROWS = ONEDNN_ROWS + TILE_ROWS
+# A longer burst of prefetches stalls the core. With few rows, it is waiting for memory as it is.
+MAX_PREFETCH_BYTES, MIN_PREFETCH_ROWS = 2048, 192
 
 
 class Method(NamedTuple):
@@ -124,12 +127,18 @@ def multiply(operand: Operand, rows: int, linears: Linears, layer: int, product:
     """Applies a linear layer to the operand's first `rows`. The team's members share the panels."""
     values, depth = operand.values, linears.panels.shape[2] // LANES
     in_pairs = is_float32(values) and linears.in_pairs
+    # Each tile fetches a part of the next panel, and the lines of the product that it is about to store.
+    panel_size, tiles = linears.panels.strides[1], (rows + TILE_ROWS - 1) // TILE_ROWS
+    prefetch_size = min(panel_size // tiles, MAX_PREFETCH_BYTES) if rows >= MIN_PREFETCH_ROWS else 0
     for number in range(*share(team, linears.panels.shape[1])):
         column, panel = number * LANES, address_of(linears.panels, (layer, number, 0))
         if linears.onednn:
             padded_rows = (rows + ONEDNN_ROWS - 1) // ONEDNN_ROWS * ONEDNN_ROWS
             multiply_on_onednn(linears.onednn, values, padded_rows, depth, panel, product, (0, column))
         for first in range(0, rows, TILE_ROWS):
+            prefetch(panel + panel_size + first // TILE_ROWS * prefetch_size, prefetch_size)
+            for row in range(first, first + TILE_ROWS):
+                prefetch(address_of(product, (row, column)), LANES * product.itemsize)
             if in_pairs:
                 store_tile(product, (first, column), multiply_tile_in_pairs(values, (first, 0), panel, depth))
             elif not linears.onednn:
