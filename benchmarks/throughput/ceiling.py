@@ -54,7 +54,7 @@ def peak_flops(precision: str) -> float:
 
 
 def needed_flops(model: str, requests: list[Request]) -> float:
-    """In the linear layers before the last, which any engine must run: on each prompt, less a shared prefix."""
+    """Of the linear layers before the last, on unpadded prompts, with a request's shared prefix once."""
     tokenizer, per_token = _facts(model)
     if not tokenizer.chat_template:
         ids = tokenizer(pairs_of(requests), truncation="only_second", max_length=512).input_ids

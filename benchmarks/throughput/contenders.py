@@ -33,7 +33,7 @@ NO_TELEMETRY = {
     "HF_HUB_OFFLINE": "1",
 }
 # The broker's JVM compiles its hot code only after this many requests.
-WARM_UP_REQUESTS = 3000
+WARM_UP_REQUESTS = 1000
 
 Run = tuple[list[float], float]
 """Every pair's logit, in input order, and the seconds that they took."""

@@ -1,6 +1,7 @@
 """The fused CPU engine against stock models of awkward shapes, on batches of random tokens."""
 
 import copy
+import gc
 import math
 import os
 import random
@@ -180,6 +181,15 @@ def test_what_would_reach_outside_a_table_is_refused(build, name, prompt):
         build(name)[0].run([prompt])
 
 
+def test_a_pass_leaves_nothing_for_the_garbage_collector(build):
+    """A worker collects seldom, so a cycle would hold each batch's arrays for thousands of requests."""
+    (engine, _), prompts = build("grouped"), random_prompts()
+    engine.run(prompts)
+    gc.collect()
+    engine.run(prompts)
+    assert gc.collect() == 0
+
+
 def test_a_thread_that_fails_leaves_no_other_waiting(build, monkeypatch):
     (engine, stock), prompts, forward = build("whole vectors"), random_prompts(), fused.forward
 
@@ -241,7 +251,8 @@ def test_other_instruction_sets(needs, cpu, features, onednn, precisions):
 
 def test_kernels_compile_with_no_other_program_and_are_then_read_from_the_cache(tmp_path):
     program = (
-        "from rerankq.engines.cpu import products, speeds; speeds.ProductTrial(products.Method('fp32')).seconds();"
+        "from rerankq.engines.cpu import products, speeds;"
+        "speeds.ProductTrial(products.Method('fp32')).seconds();"
         "print(len(products.multiply.stats.cache_hits))"
     )
     variables = os.environ | {"PATH": "", "NUMBA_CACHE_DIR": str(tmp_path)}

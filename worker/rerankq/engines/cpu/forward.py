@@ -4,16 +4,10 @@ import math
 from typing import NamedTuple
 
 from rerankq.engines.cpu.arrays import Array
-from rerankq.engines.cpu.attention import (
-    AttentionScratch,
-    Heads,
-    attend,
-    attend_to_states,
-    cache_layer,
-    store_heads,
-)
+from rerankq.engines.cpu.attention import AttentionScratch, attend, attend_to_states
 from rerankq.engines.cpu.jit import inline, kernel, subroutine
 from rerankq.engines.cpu.kernels import Norms, Operand, activate, add_and_normalize, write_rows
+from rerankq.engines.cpu.kv_cache import Heads, cache_layer, store_heads
 from rerankq.engines.cpu.llvm import LANES
 from rerankq.engines.cpu.products import Linears, multiply
 from rerankq.engines.cpu.simd import load, store

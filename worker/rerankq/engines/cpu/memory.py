@@ -7,8 +7,9 @@ import numpy.typing as npt
 
 from rerankq.engines.batch import Layout, count_within
 from rerankq.engines.cpu.arrays import Array, row_width, zeros
-from rerankq.engines.cpu.attention import RUN_TOKENS, TOKEN, AttentionScratch
+from rerankq.engines.cpu.attention import RUN_TOKENS, AttentionScratch
 from rerankq.engines.cpu.forward import MAX_BLOCK_ROWS, Activations, Layers, Workspace
+from rerankq.engines.cpu.kv_cache import TOKEN
 from rerankq.engines.cpu.llvm import LANES
 from rerankq.engines.cpu.products import new_operand, new_product
 from rerankq.engines.cpu.tiles import TILE_ROWS

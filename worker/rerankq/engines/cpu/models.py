@@ -11,9 +11,9 @@ from torch import nn
 
 from rerankq.engines.architectures import BERT_FAMILY, LLAMA_FAMILY, first_position
 from rerankq.engines.cpu.arrays import Array, pad_to_lanes, round_up
-from rerankq.engines.cpu.attention import Heads
 from rerankq.engines.cpu.forward import Embeddings, Layers, classify
 from rerankq.engines.cpu.kernels import LOG2_E, Activation, Norms
+from rerankq.engines.cpu.kv_cache import Heads
 from rerankq.engines.cpu.llvm import HAS_AVX2, LANES
 from rerankq.engines.cpu.products import (
     OPERAND_TYPES,

@@ -40,24 +40,19 @@ class TeamThreads:
     def __init__(self, size: int, queues: int) -> None:
         # A pool each, since a pool of several might give two members one thread.
         self._others = [futures.ThreadPoolExecutor(1, "team") for _ in range(size - 1)]
-        self._queues = queues
+        self._size, self._queues = size, queues
 
     def run(self, work: Callable[[Team], None]) -> None:
         counters = np.zeros(CLAIMS + self._queues, np.int64)
-        running: list[futures.Future[None]] = []
-
-        def run_member(member: int) -> None:
-            try:
-                if member == 0:
-                    for number, thread in enumerate(self._others, start=1):
-                        running.append(thread.submit(run_member, number))
-                work(Team(member, len(self._others) + 1, counters))
-            except BaseException:
-                counters[IS_ABANDONED] = True  # Or the others would wait for this member for ever.
-                raise
-
+        first, *others = (Team(member, self._size, counters) for member in range(self._size))
+        running = []
         try:
-            run_member(0)
+            for thread, team in zip(self._others, others, strict=True):
+                running.append(thread.submit(_work_or_abandon, work, team))
+            work(first)
+        except BaseException:
+            counters[IS_ABANDONED] = True
+            raise
         finally:
             futures.wait(running)
         for member in running:
@@ -66,6 +61,14 @@ class TeamThreads:
     def close(self) -> None:
         for thread in self._others:
             thread.shutdown(wait=False)
+
+
+def _work_or_abandon(work: Callable[[Team], None], team: Team) -> None:
+    try:
+        work(team)
+    except BaseException:
+        team.counters[IS_ABANDONED] = True  # Or the others would wait for this member for ever.
+        raise
 
 
 @inline
