@@ -136,8 +136,10 @@ class OpenVinoLlm(OpenVino):
 
         stock = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         scorer = _YesMinusNo(stock, self._tokenizer.convert_tokens_to_ids(self._answers)).eval()
-        example = {"input_ids": torch.ones(2, 9, dtype=torch.int64), "last": torch.tensor([8, 5])}
-        return openvino.convert_model(scorer, example_input=example)
+        example = torch.ones(3, 9, dtype=torch.int64), torch.tensor([8, 5, 2])
+        any_size = torch.export.Dim.DYNAMIC
+        shapes = {0: any_size, 1: any_size}, {0: any_size}
+        return openvino.convert_model(torch.export.export(scorer, example, dynamic_shapes=shapes))
 
     def _encode(self, pairs: Pairs) -> list[dict]:
         prompts = [self._prompt.format(query=query, document=document) for query, document in pairs]
