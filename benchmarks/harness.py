@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -23,7 +23,6 @@ from rerankq import Config, Request, Result
 from rerankq.decoding import Limits
 from rerankq.kafka.local.broker import LocalBroker
 from rerankq.logs import log_to_stderr
-from rerankq.messages import document_id
 from rerankq.request_files import open_requests, read_requests
 
 SERVE = ("-m", "rerankq", "serve")
@@ -46,17 +45,7 @@ class Collection:
 
     def ndcg(self, results: Sequence[Result]) -> float:
         """Mean nDCG@10 over results, of which a query may have several."""
-        return self._ndcg([(result.id, [ranked.id for ranked in result.results]) for result in results])
-
-    def ndcg_of_scores(self, requests: Sequence[Request], scores: Iterable[float]) -> float:
-        """The same, from a score for each document of each request in turn."""
-        scores = iter(scores)
-        rankings = [
-            sorted(map(document_id, each.documents), key=lambda _: -next(scores)) for each in requests
-        ]
-        return self._ndcg([(request.id, ids) for request, ids in zip(requests, rankings, strict=True)])
-
-    def _ndcg(self, rankings: list[tuple[Any, list[Any]]]) -> float:
+        rankings = [(result.id, [ranked.id for ranked in result.results]) for result in results]
         judged = ir_measures.util.QrelsConverter(self.qrels).as_dict_of_dict()
         qrels = {str(number): judged[query] for number, (query, _) in enumerate(rankings)}
         run = {

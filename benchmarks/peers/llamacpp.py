@@ -18,7 +18,7 @@ from benchmarks.peers.tuning import Pairs
 
 SLOTS, CONTEXT_TOKENS = 4, 1024
 TYPES = gguf.GGMLQuantizationType
-WEIGHT_TYPES = {"fp32": TYPES.F32, "fp16": TYPES.F16, "int8": TYPES.Q8_0}
+WEIGHT_TYPES = {"bf16": TYPES.BF16, "fp16": TYPES.F16, "int8": TYPES.Q8_0}
 
 
 class LlamaServer:

@@ -54,6 +54,7 @@ LLM_ENTRIES = OURS | {
     "OpenVINO": Entry("runtimes.OpenVinoLlm", "auto", is_default=True),
     "OpenVINO fp32": Entry("runtimes.OpenVinoLlm", "fp32"),
     "llama.cpp fp16": Entry("llamacpp.LlamaServer", "fp16", is_default=True),
+    "llama.cpp bf16": Entry("llamacpp.LlamaServer", "bf16"),
     "llama.cpp Q8_0": Entry("llamacpp.LlamaServer", "int8"),
 }
 

@@ -3,10 +3,9 @@
 Threads that share every operation wait for each other hundreds of times a pass. Streams seldom wait.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import chain
-from typing import TypeVar
 
 import torch
 
@@ -19,31 +18,6 @@ from rerankq.scheduling.engine import Prompt
 MIN_STREAM_TOKENS = 128
 # Streams are about this much more efficient than threads that share every operation.
 STREAM_GAIN = 1.15
-
-Part = TypeVar("Part")
-Output = TypeVar("Output")
-
-
-class CpuStreams:
-    """A stream for each of the calling thread's torch threads."""
-
-    def __init__(self) -> None:
-        self.count = torch.get_num_threads()
-        self._threads = [ThreadPoolExecutor(1, "stream") for _ in range(self.count)]
-        for thread in self._threads:
-            thread.submit(_use_one_core).result()
-        # The last call anywhere also sets the number that new threads start with.
-        torch.set_num_threads(self.count)
-
-    def map(self, work: Callable[[Part], Output], parts: Sequence[Part]) -> list[Output]:
-        """Runs all parts at once, each on a stream of its own."""
-        running = [self._threads[number].submit(work, part) for number, part in enumerate(parts)]
-        wait(running)
-        return [each.result() for each in running]
-
-    def close(self) -> None:
-        for thread in self._threads:
-            thread.shutdown(wait=False)
 
 
 def split_evenly(prompts: Sequence[Prompt], streams: int, *, shares_prefixes: bool) -> list[list[int]]:
@@ -73,19 +47,30 @@ class StreamedEngine(LocalEngine):
     def __init__(self, inner: LocalEngine) -> None:
         self.inner = inner
         self.shares_prefixes = inner.shares_prefixes
-        self._streams = CpuStreams()
+        cores = torch.get_num_threads()
+        self._streams = [ThreadPoolExecutor(1, "stream") for _ in range(cores)]
+        for stream in self._streams:
+            stream.submit(_use_one_core).result()
+        # The last call anywhere also sets the number that new threads start with.
+        torch.set_num_threads(cores)
         keep_freed_memory()
 
     def run(self, prompts: Sequence[Prompt]) -> list[list[float]]:
-        groups = split_evenly(prompts, self._streams.count, shares_prefixes=self.shares_prefixes)
+        groups = split_evenly(prompts, len(self._streams), shares_prefixes=self.shares_prefixes)
         if len(groups) == 1:
             return self.inner.run(prompts)  # On this thread, torch has all the cores.
-        outputs = self._streams.map(self.inner.run, [[prompts[place] for place in group] for group in groups])
+        running = [
+            stream.submit(self.inner.run, [prompts[place] for place in group])
+            for stream, group in zip(self._streams, groups, strict=False)
+        ]
+        wait(running)  # If one fails, the others must end before the batch is retried.
+        outputs = [each.result() for each in running]
         logits = dict(zip(chain(*groups), chain(*outputs), strict=True))
         return [logits[place] for place in range(len(prompts))]
 
     def close(self) -> None:
-        self._streams.close()
+        for stream in self._streams:
+            stream.shutdown(wait=False)
 
 
 def _use_one_core() -> None:

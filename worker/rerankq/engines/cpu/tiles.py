@@ -31,9 +31,6 @@ TILE_ROWS = 8 if HAS_AVX512 else 6
 TILE = types.UniTuple(VECTOR, TILE_ROWS)
 INDEX = cgutils.intp_t
 
-Tile = Any
-"""A tuple of TILE_ROWS vectors."""
-
 
 @intrinsic
 def zero_tile(_: Any) -> Any:
