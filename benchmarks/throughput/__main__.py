@@ -17,9 +17,11 @@ from benchmarks.throughput import ceiling, contenders
 from benchmarks.throughput.cases import (
     CASES,
     ENCODER_ENTRIES,
+    LARGER_MODELS,
     LLM_ENTRIES,
     LLMS,
     MODELS,
+    NOT_FOR_LARGER_MODELS,
     Case,
     Entry,
     Supply,
@@ -31,7 +33,8 @@ from rerankq import Request
 
 def entries_for(model: str, only: list[str] | None) -> dict[str, Entry]:
     entries = LLM_ENTRIES if model in LLMS else ENCODER_ENTRIES
-    chosen = {name: entry for name, entry in entries.items() if not only or name in only}
+    wanted = only or entries.keys() - (NOT_FOR_LARGER_MODELS if model in LARGER_MODELS else set())
+    chosen = {name: entry for name, entry in entries.items() if name in wanted}
     if any("llamacpp" in entry.kind for entry in chosen.values()) and not shutil.which("llama-server"):
         raise SystemExit(
             "llama-server is not on the PATH: install llama.cpp, or name the contenders with --only"

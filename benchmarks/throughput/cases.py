@@ -57,6 +57,16 @@ LLM_ENTRIES = OURS | {
     "llama.cpp bf16": Entry("llamacpp.LlamaServer", "bf16"),
     "llama.cpp Q8_0": Entry("llamacpp.LlamaServer", "int8"),
 }
+# With a larger model, all the contenders together would need over 24 GB.
+LARGER_MODELS = ("mminilm", "smollm2-360m")
+NOT_FOR_LARGER_MODELS = {
+    "rerankq, in process",
+    "sentence-transformers",
+    "sentence-transformers bf16",
+    "transformers bf16",
+    "llama.cpp fp16",
+    "llama.cpp Q8_0",
+}
 
 
 class Case(NamedTuple):
