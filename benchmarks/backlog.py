@@ -6,10 +6,10 @@ import psutil
 
 from benchmarks.chaos.deployment import Deployment, local_broker
 from benchmarks.targets import Targets
+from benchmarks.texts import IRRELEVANT, QUERY
 from rerankq import Request
-from rerankq.kafka.connection import cluster
-from rerankq.kafka.local.broker import LocalBroker
-from tests.support.texts import IRRELEVANT, QUERY
+from rerankq.dev_broker import LocalBroker
+from rerankq_client.connection import open_admin, open_producer
 
 MIB = 2**20
 LONG_BACKLOG = 100_000
@@ -25,7 +25,7 @@ def resident_mib(deployment: Deployment) -> float:
 async def restart_behind(deployment: Deployment, request: Request, count: int) -> None:
     await deployment.end_oldest_worker()
     value = request.to_json()
-    async with cluster.producer(deployment.config, compression_type="zstd") as producer:
+    async with open_producer(deployment.config, compression_type="zstd") as producer:
         await asyncio.gather(
             *[await producer.send(deployment.config.kafka.requests_topic, value) for _ in range(count)]
         )
@@ -34,7 +34,7 @@ async def restart_behind(deployment: Deployment, request: Request, count: int) -
 
 async def long_backlog(broker: LocalBroker, targets: Targets) -> None:
     request = Request(query=QUERY, documents=[f"{IRRELEVANT * 8} {number}" for number in range(10)])
-    async with Deployment(broker, partitions=24) as deployment, cluster.admin(deployment.config) as admin:
+    async with Deployment(broker, partitions=24) as deployment, open_admin(deployment.config) as admin:
         idle = resident_mib(deployment)
         await restart_behind(deployment, request, LONG_BACKLOG)
         peaks, done = [0.0] * 5, 0

@@ -32,7 +32,7 @@ async def serve(stop: asyncio.Event) -> None:
     config = Config()
     worker = Worker(config)
     await worker.create_topics()
-    async with Reranker(config) as reranker:
+    async with Reranker(config, tune_process=True) as reranker:
         await worker.run(FirstComeFirstServed(reranker), stop)
 
 

@@ -31,7 +31,7 @@ CASCADE_RATE = 30
 
 
 @dataclass
-class Bench:
+class GpuBenchmark:
     checkpoints: dict[str, str]
     device: str
     requests: int
@@ -61,7 +61,8 @@ class Bench:
             models[LLM]["profile"] = "qwen3-reranker"
         stages = [{"use": name, "depth": depth} for name, depth in depths.items()]
         return Reranker(
-            Config(models=models, pipelines={"default": {"stages": stages}}, cache={"enabled": False})
+            Config(models=models, pipelines={"default": {"stages": stages}}, cache={"enabled": False}),
+            tune_process=True,
         )
 
     async def throughput(self, name: str, precision: str) -> float:
@@ -149,7 +150,7 @@ async def main() -> None:
         checkpoints = {
             name: shapes.save_checkpoint(name, Path(folder), toy=args.toy) for name in shapes.SHAPES
         }
-        bench = Bench(checkpoints, device, 2 if args.toy else args.requests, flops, Targets())
+        bench = GpuBenchmark(checkpoints, device, 2 if args.toy else args.requests, flops, Targets())
         for name in (SMALL, LARGE):
             await bench.throughput(name, precision)
         bench.targets.at_least("pairs/s", await bench.throughput(LLM, precision), 2000)

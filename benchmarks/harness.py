@@ -2,11 +2,11 @@
 
 import argparse
 import asyncio
+import atexit
 import contextlib
 import gc
 import logging
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -16,27 +16,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import ir_measures
 import orjson
 
 from rerankq import Config, Request, Result
-from rerankq.decoding import Limits
-from rerankq.kafka.local.broker import LocalBroker
+from rerankq.dev_broker import LocalBroker
 from rerankq.logs import log_to_stderr
-from rerankq.request_files import open_requests, read_requests
+from rerankq.offline.datasets import Collection, ErrorCollector, Qrels, read_qrels
+from rerankq.offline.metrics import DEFAULT_K, NDCG, Evaluator
+from rerankq.request_files import open_input, read_requests
+from rerankq_client.settings import Limits
 
 SERVE = ("-m", "rerankq", "serve")
 
 
 @dataclass(frozen=True)
-class Collection:
+class Dataset:
+    """A folder's requests, and their judgments."""
+
     requests: list[Request]
-    qrels: list[ir_measures.Qrel]
+    qrels: Qrels
 
     @classmethod
     def read(cls, folder: str) -> Self:
-        requests = read_requests(open_requests(f"{folder}/requests.jsonl.gz"), Limits())
-        return cls(list(requests), list(ir_measures.read_trec_qrels(f"{folder}/qrels.txt")))
+        requests = read_requests(open_input(f"{folder}/requests.jsonl.gz"), Limits())
+        return cls(list(requests), read_qrels(f"{folder}/qrels.txt", ErrorCollector()))
 
     def head(self, queries: int, documents: int) -> list[Request]:
         return [
@@ -44,17 +47,12 @@ class Collection:
         ]
 
     def ndcg(self, results: Sequence[Result]) -> float:
-        """Mean nDCG@10 over results, of which a query may have several."""
-        rankings = [(result.id, [ranked.id for ranked in result.results]) for result in results]
-        judged = ir_measures.util.QrelsConverter(self.qrels).as_dict_of_dict()
-        qrels = {str(number): judged[query] for number, (query, _) in enumerate(rankings)}
-        run = {
-            str(number): {id_: float(-place) for place, id_ in enumerate(ids)}
-            for number, (_, ids) in enumerate(rankings)
-        }
-        return statistics.mean(
-            metric.value for metric in ir_measures.iter_calc([ir_measures.nDCG @ 10], qrels, run)
-        )
+        """Mean nDCG@10 as `rerankq eval` measures it. A query may have several results."""
+        by_id = {request.id: request for request in self.requests}
+        requests = [changed(by_id[result.id], id=number) for number, result in enumerate(results)]
+        qrels = {str(number): self.qrels[str(result.id)] for number, result in enumerate(results)}
+        rankings = [[ranked.index for ranked in result.results] for result in results]
+        return Evaluator(Collection(requests, qrels), DEFAULT_K).measure(rankings).means[NDCG]
 
     def first_stage_ndcg(self) -> float:
         return self.ndcg([Result.unranked(request, "timeout", 0) for request in self.requests])
@@ -66,9 +64,7 @@ def changed(request: Request, **fields: Any) -> Request:
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument(
-        "collection", type=Collection.read, help="a folder with requests.jsonl.gz and qrels.txt"
-    )
+    parser.add_argument("collection", type=Dataset.read, help="a folder with requests.jsonl.gz and qrels.txt")
     return parser
 
 
@@ -77,6 +73,7 @@ async def kafka() -> AsyncIterator[str]:
     log_to_stderr(logging.WARNING)
     # With torch imported, one full collection stalls this client for 200 ms, as if a result were late.
     gc.freeze()
+    atexit.register(gc.unfreeze)  # Or Triton reports its frozen objects as leaks.
     with tempfile.TemporaryDirectory() as folder:
         async with LocalBroker(Path(folder)) as broker:
             yield broker.bootstrap_servers

@@ -19,12 +19,12 @@ from benchmarks import harness
 from benchmarks.measures import pairs_of
 from benchmarks.targets import Targets
 from rerankq import Config, Request, RerankClient, Result
-from rerankq.config.models import DEFAULT_MODEL
-from rerankq.kafka.connection import cluster
+from rerankq.config import DEFAULT_MODEL
+from rerankq_client.connection import open_consumer, open_producer
 
 DOCUMENTS = 30
 ROUNDS = 3
-NOOP_WORKER = ("-m", "benchmarks.noop_worker", "serve")
+NOOP_WORKER = ("-m", "benchmarks.noop_worker")
 
 
 @contextlib.asynccontextmanager
@@ -40,7 +40,7 @@ async def noop_worker(
 async def backlog_rate(config: Config, pid: int, requests: list[Request], count: int) -> float:
     """Requests a second, from a backlog, so that no load generator takes the worker's cores."""
     values = [request.to_json() for request in requests]
-    async with cluster.producer(config) as producer, cluster.consumer(config) as consumer:
+    async with open_producer(config) as producer, open_consumer(config) as consumer:
         topic = config.kafka.results_topic
         partitions = [TopicPartition(topic, number) for number in await producer.partitions_for(topic)]
         before = await consumer.end_offsets(partitions)

@@ -2,27 +2,26 @@
 
 from collections.abc import Callable, Sequence
 
-from rerankq.engines.base import LocalEngine
 from rerankq.engines.registry import ENGINES, EngineFactory
-from rerankq.scheduling.engine import Prompt
+from rerankq.scheduler.types import Engine, Prompt
 
 Run = Callable[[Sequence[Prompt]], list[list[float]]]
 
 
 class Interceptor:
-    """Set `around` to a function that is given an engine's own `run` and a batch, and returns the logits."""
+    """A table of engines that call `around` with their own `run` and each batch. It returns the logits."""
 
     def __init__(self) -> None:
         self.around: Callable[[Run, Sequence[Prompt]], list[list[float]]] = lambda run, prompts: run(prompts)
         self.engines = list(map(self._intercepted, ENGINES))
-        """To be put in place of `registry.ENGINES` before a model is loaded."""
+        """The table to give to a `Reranker`."""
 
     def _intercepted(self, factory: EngineFactory) -> EngineFactory:
         return factory._replace(build=lambda model, spec: InterceptedEngine(factory.build(model, spec), self))
 
 
-class InterceptedEngine(LocalEngine):
-    def __init__(self, inner: LocalEngine, interceptor: Interceptor) -> None:
+class InterceptedEngine(Engine):
+    def __init__(self, inner: Engine, interceptor: Interceptor) -> None:
         self.shares_prefixes, self.warm_up, self.close = inner.shares_prefixes, inner.warm_up, inner.close
         self._run, self._interceptor = inner.run, interceptor
 

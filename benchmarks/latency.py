@@ -5,18 +5,18 @@ import random
 import statistics
 
 from benchmarks import harness
-from benchmarks.harness import Collection, changed
+from benchmarks.harness import Dataset, changed
 from benchmarks.targets import Targets, ms, percentile
 from rerankq import Config, Request, RerankClient
-from rerankq.cores import usable_cores
-from rerankq.kafka.connection import cluster
-from rerankq.models.local.warmup import CPU_BATCH_TOKENS_PER_CORE
+from rerankq.backends.local.warmup import CPU_BATCH_TOKENS_PER_CORE
+from rerankq.concurrency import usable_cores
+from rerankq_client.connection import open_producer
 
 BULK_BACKLOG = 100_000
 HUGE_DOCUMENTS = 10_000
 
 
-async def tight_deadline(client: RerankClient, collection: Collection, targets: Targets) -> None:
+async def tight_deadline(client: RerankClient, collection: Dataset, targets: Targets) -> None:
     results = [await client.submit(changed(request, deadline_ms=600)) for request in collection.requests]
     targets.at_most("600 ms deadline, late results", sum(result.reason == "timeout" for result in results), 0)
     targets.at_least("600 ms deadline, nDCG@10", collection.ndcg(results), 0.675)
@@ -39,13 +39,13 @@ async def one_batch_seconds(client: RerankClient) -> float:
 
 async def fill_bulk_topic(config: Config, requests: list[Request]) -> None:
     values = [request.to_json() for request in requests]
-    async with cluster.producer(config) as producer:
+    async with open_producer(config) as producer:
         for number in range(BULK_BACKLOG):
             await producer.send(config.kafka.bulk_requests_topic, values[number % len(values)])
         await producer.flush()
 
 
-async def isolation(config: Config, client: RerankClient, collection: Collection, targets: Targets) -> None:
+async def isolation(config: Config, client: RerankClient, collection: Dataset, targets: Targets) -> None:
     live = collection.head(len(collection.requests), 10)
     idle, batch_s = await one_by_one(client, live), await one_batch_seconds(client)
     print(f"10 documents on an idle worker: {ms(statistics.median(idle))}; a batch: {ms(batch_s)}")
@@ -69,7 +69,7 @@ async def isolation(config: Config, client: RerankClient, collection: Collection
     await check(f"{BULK_BACKLOG:,} bulk requests")
 
 
-async def cached(client: RerankClient, collection: Collection, targets: Targets) -> None:
+async def cached(client: RerankClient, collection: Dataset, targets: Targets) -> None:
     requests = collection.head(5, 100)
     await asyncio.gather(*map(client.submit, requests))
     results, seconds = zip(

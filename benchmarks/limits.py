@@ -11,9 +11,10 @@ from concurrent.futures import ProcessPoolExecutor
 import psutil
 
 from benchmarks.targets import Targets
+from benchmarks.texts import IRRELEVANT, QUERY
 from rerankq import Config, Request, Reranker
-from rerankq.decoding import Limits, decode
-from tests.support.texts import IRRELEVANT, QUERY
+from rerankq.codecs import decode
+from rerankq_client.settings import Limits
 
 MIB = 2**20
 MEMORY_CAP_BYTES = 512 * MIB

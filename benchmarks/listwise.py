@@ -1,4 +1,4 @@
-"""Written listwise sweeps of 16 concurrent requests, beside a loop that calls `generate` a window at a time.
+"""Generated listwise sweeps of 16 concurrent requests, beside a loop that calls `generate` for each window.
 
 The loop gets the very prompts that rerankq ran, and writes as many tokens as each of its rankings has.
 """
@@ -13,7 +13,6 @@ from benchmarks import harness
 from benchmarks.interception import Interceptor
 from benchmarks.targets import Targets
 from rerankq import Config, Reranker
-from rerankq.engines import registry
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -52,10 +51,8 @@ async def main() -> None:
     model = {"model": MODEL, "device": "cpu", "self_check": False}
     requests = args.collection.head(args.requests, args.documents)
     interceptor = Interceptor()
-    registry.ENGINES = interceptor.engines
-    async with Reranker(
-        Config(models={"model": model}, pipelines={"default": {"stages": [stage]}})
-    ) as reranker:
+    config = Config(models={"model": model}, pipelines={"default": {"stages": [stage]}})
+    async with Reranker(config, tune_process=True, engines=interceptor.engines) as reranker:
         prompts, started = record_windows(interceptor), time.perf_counter()
         results = await asyncio.gather(*map(reranker.submit, requests))
         ours = time.perf_counter() - started

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModel
 
 from rerankq import Request, Result
-from rerankq.messages import document_text
+from rerankq_client.messages import document_text
 
 
 def pairs_of(requests: Sequence[Request]) -> list[tuple[str, str]]:

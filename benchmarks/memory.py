@@ -10,7 +10,7 @@ from benchmarks import harness
 from benchmarks.targets import Targets
 from rerankq import RerankClient
 from rerankq.concurrency import for_each
-from rerankq.messages import document_text
+from rerankq_client.messages import document_text
 
 SETTLED_AFTER, MAX_GROWTH_MIB, IN_FLIGHT = 100, 50, 4
 

@@ -12,9 +12,9 @@ import time
 from benchmarks import harness
 from benchmarks.targets import Targets
 from rerankq import Reranker
-from rerankq.kafka.responder import Answered
 from rerankq.logs import log_to_stderr
-from rerankq.monitoring.monitor import Monitor
+from rerankq.reranker import CompletedRequest
+from rerankq.server.monitor import Monitor
 
 RATE = 1000
 SECONDS = 9
@@ -26,10 +26,10 @@ async def main() -> None:
     async with Reranker() as reranker:
         ranked = [(request, await reranker.submit(request)) for request in requests]
 
-    def with_a_new_query() -> Answered:
+    def with_a_new_query() -> CompletedRequest:
         request, result = random.choice(ranked)
         query = f"{request.query} {''.join(random.choices(string.ascii_lowercase, k=8))}"
-        return Answered(harness.changed(request, query=query), result, [], False, time.time())
+        return CompletedRequest(harness.changed(request, query=query), result, [], False, time.time())
 
     monitor, costs_us = Monitor(reranker.config), []
     with tempfile.TemporaryFile("w") as file, contextlib.redirect_stderr(file):
@@ -37,8 +37,8 @@ async def main() -> None:
         for _ in range(SECONDS):
             answers = [with_a_new_query() for _ in range(RATE)]
             started = time.perf_counter()
-            for answered in answers:
-                monitor.on_answered(answered)
+            for completed in answers:
+                monitor.on_completed(completed)
             costs_us.append((time.perf_counter() - started) / RATE * 1e6)
             await asyncio.sleep(1)
     targets = Targets()

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from benchmarks import harness
 from benchmarks.targets import Targets, ms, percentile
 from rerankq import RerankClient
-from rerankq.load.open_loop import drive
+from rerankq.loadtest import run_open_loop
 
 WORKERS = {"rerankq": harness.SERVE, "first come, first served": ("-m", "benchmarks.first_come_worker")}
 NDCG_TARGETS = {2: 0.685, 4: 0.64}
@@ -26,7 +26,7 @@ class Point:
     p99_s: float
 
 
-async def measure_idle(client: RerankClient, collection: harness.Collection) -> float:
+async def measure_idle(client: RerankClient, collection: harness.Dataset) -> float:
     """The mean time of one request on an idle worker. Its inverse is the worker's capacity."""
     return statistics.mean(
         [(await harness.timed(client.submit(request)))[1] for request in collection.requests]
@@ -34,7 +34,7 @@ async def measure_idle(client: RerankClient, collection: harness.Collection) -> 
 
 
 async def measure_load(
-    client: RerankClient, collection: harness.Collection, load: float, idle_s: float
+    client: RerankClient, collection: harness.Dataset, load: float, idle_s: float
 ) -> Point:
     chance, deadline_s, rate = random.Random(0), 3 * idle_s, load / idle_s
     queries = collection.requests
@@ -43,7 +43,7 @@ async def measure_load(
     padding = math.ceil(2 * deadline_s * rate)
     requests = chance.choices(queries, k=padding) + counted + chance.choices(queries, k=padding)
     hurried = [harness.changed(request, deadline_ms=deadline_s * 1000) for request in requests]
-    calls = (await drive(client.submit, hurried, rate))[padding:-padding]
+    calls = (await run_open_loop(client.submit, hurried, rate))[padding:-padding]
     results, seconds = [call.outcome for call in calls], [call.ended_s for call in calls]
     in_time = statistics.mean(result.reason != "timeout" for result in results)
     return Point(load, collection.ndcg(results), in_time, percentile(seconds, 99))

@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack
 from benchmarks import harness
 from benchmarks.targets import Targets
 from rerankq import Config, RerankClient, Reranker
-from rerankq.config.models import DEFAULT_MODEL
+from rerankq.config import DEFAULT_MODEL
 
 
 async def main() -> None:
@@ -23,12 +23,14 @@ async def main() -> None:
     parser.add_argument("--expect", type=float, help="a reference nDCG@10")
     parser.add_argument("--tolerance", type=float, default=0.002)
     args = parser.parse_args()
-    collection = harness.Collection(args.collection.requests[: args.queries], args.collection.qrels)
+    collection = harness.Dataset(args.collection.requests[: args.queries], args.collection.qrels)
     models = {"model": {"model": args.model, **args.settings}}
     pipelines = {"default": {"stages": [{"use": "model", **args.stage}]}}
     async with AsyncExitStack() as stack:
         if args.in_process:
-            client = await stack.enter_async_context(Reranker(Config(models=models, pipelines=pipelines)))
+            client = await stack.enter_async_context(
+                Reranker(Config(models=models, pipelines=pipelines), tune_process=True)
+            )
         else:
             servers = await stack.enter_async_context(harness.kafka())
             config = await stack.enter_async_context(

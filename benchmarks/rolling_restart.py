@@ -9,8 +9,8 @@ from benchmarks import harness
 from benchmarks.chaos.deployment import Deployment, local_broker
 from benchmarks.chaos.faults import sigterm
 from benchmarks.targets import ms, percentile
+from benchmarks.texts import IRRELEVANT, QUERY, RELEVANT
 from rerankq import RerankClient
-from tests.support.texts import IRRELEVANT, QUERY, RELEVANT
 
 WORKERS = 2
 RESTARTS = 3

@@ -11,7 +11,7 @@ from benchmarks import harness
 from benchmarks.targets import Targets
 from rerankq import Config, Request, RerankClient
 from rerankq.concurrency import for_each
-from rerankq.kafka.connection import cluster
+from rerankq_client.connection import open_consumer
 
 IN_FLIGHT = 64
 DOCUMENTS = 5
@@ -46,7 +46,7 @@ class Callers:
 
 async def count_results(config: Config) -> int:
     topic = config.kafka.results_topic
-    async with cluster.consumer(config) as consumer:
+    async with open_consumer(config) as consumer:
         partitions = [TopicPartition(topic, number) for number in range(config.kafka.partitions)]
         return sum((await consumer.end_offsets(partitions)).values())
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from rerankq.models.profiles import PROFILES
+from rerankq.backends.profiles import PROFILES
 
 QWEN3_FORMAT = PROFILES["qwen3-reranker"].pointwise
 QWEN3_PROMPT = "".join(QWEN3_FORMAT.prompt).replace("{instruction}", QWEN3_FORMAT.default_instruction)

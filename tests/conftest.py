@@ -6,9 +6,9 @@ from hypothesis import settings
 
 from benchmarks.harness import own_topics
 from benchmarks.interception import Interceptor
+from benchmarks.servers import ScriptedServer
 from rerankq import Config
-from rerankq.engines import registry
-from rerankq.kafka.local.broker import LocalBroker
+from rerankq.dev_broker import LocalBroker
 from tests.support.tiny_models import TinyModels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -40,8 +40,13 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
-def interceptor(monkeypatch):
-    """Stands before the engine of each model that the test loads."""
-    interceptor = Interceptor()
-    monkeypatch.setattr(registry, "ENGINES", interceptor.engines)
-    return interceptor
+def interceptor():
+    """Give its `engines` to a `Reranker`."""
+    return Interceptor()
+
+
+@pytest.fixture
+async def server():
+    """A remote model, with which a worker process starts quickly, since it does not import torch."""
+    async with ScriptedServer() as server:
+        yield server

@@ -1,8 +1,8 @@
 import pyarrow as pa
 import pytest
 
+from benchmarks.texts import PASSAGES, QUERY
 from tests.support.helpers import reranker_with
-from tests.support.texts import PASSAGES, QUERY
 
 
 @pytest.mark.parametrize("stage", [{}, {"mode": "listwise"}, {"mode": "pairwise"}, {"mode": "setwise"}])

@@ -1,9 +1,9 @@
 import pytest
 
-from rerankq.config import KafkaConfig
-from rerankq.config.loading import load_config
-from rerankq.config.models import DEFAULT_MODEL
-from rerankq.errors import ConfigError
+from rerankq import Config, RerankClient
+from rerankq.config import DEFAULT_MODEL, load_config
+from rerankq_client.errors import ConfigError
+from rerankq_client.settings import WORKER_TABLES, ClientConfig, KafkaConfig
 
 STAGE = '[pipelines.default]\nstages = [{ use = "default", %s }]'
 
@@ -59,6 +59,9 @@ def test_the_model_flag_keeps_the_device_but_not_the_old_revision(toml):
         (STAGE % 'mode = "setwise"' + "\nmin_score = 0.5", "no pointwise stage"),
         ("[models.a]\nmax_qps = 5", "'max_qps' does not apply to a model with no base_url"),
         ('[profiles.p.pointwise]\nprompt = "{query}"', "{document} must appear exactly once"),
+        (STAGE % 'mode = "listwize"', "stages.0: 'mode' should be one of .'pointwise', 'listwise'"),
+        ('[models.a]\nmodel = "m"\nbase_url = "http://h"\ndevice = "cpu"', "'device' does not apply"),
+        ("[models.a]\nmax_qps = 'x'", "'max_qps' does not apply"),
         ("[kafka", "cannot read .*rerankq.toml"),
     ],
 )
@@ -77,3 +80,47 @@ def test_reply_topics():
     assert KafkaConfig().allows_reply_to("rerank.results.shop")
     assert not KafkaConfig().allows_reply_to("rerank.resultsX")
     assert not KafkaConfig(reply_topics=["*"]).allows_reply_to("rerank.requests")
+
+
+def test_arguments_override_variables(monkeypatch):
+    monkeypatch.setenv("RERANKQ_KAFKA__GROUP_ID", "variable")
+    monkeypatch.setenv("RERANKQ_KAFKA__PARTITIONS", "3")
+    config = Config(kafka={"group_id": "argument"})
+    assert (config.kafka.group_id, config.kafka.partitions) == ("argument", 3)
+    assert RerankClient(config=config).config.kafka.group_id == "argument"
+
+
+def test_variables_reach_into_either_kind_of_model(toml, monkeypatch):
+    variables = {
+        "JUDGE__API_KEY": "123",
+        "JUDGE__REVISION": "2026",
+        "JUDGE__PARAMS": '{"seed": 7}',
+        "JUDGE__COMPILE": "true",
+        "FAST__SCRIPTS": '["Latin"]',
+        "FAST__BATCH_TOKENS": "512",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(f"RERANKQ_MODELS__{name}", value)
+    text = (
+        '[models.judge]\nmodel = "m"\nbase_url = "http://h"\n[pipelines.default]\nstages = [{ use = "fast" }]'
+    )
+    judge, fast = map(load_config(toml(text)).models.get, ("judge", "fast"))
+    assert (judge.api_key.get_secret_value(), judge.revision, judge.params) == ("123", "2026", {"seed": 7})
+    assert (fast.scripts, fast.batch_tokens) == (["Latin"], 512)
+
+
+def test_a_client_reads_its_tables_from_a_workers_file_and_variables(toml, monkeypatch):
+    monkeypatch.setenv("RERANKQ_LIMITS__MAX_MESSAGE_BYTES", "1000")
+    monkeypatch.setenv("RERANKQ_MODELS__A__DEVICE", "cpu")
+    config = RerankClient(config=toml('[kafka]\nrequests_topic = "mine"\n[models.a]\n[cache]')).config
+    assert (config.kafka.requests_topic, config.limits.max_message_bytes) == ("mine", 1000)
+    assert Config.model_fields.keys() - ClientConfig.model_fields.keys() == WORKER_TABLES
+    with pytest.raises(ConfigError, match="kafak: unknown key"):
+        RerankClient(config=toml("[kafak]"))
+
+
+def test_a_variable_keeps_the_order_of_the_files_pipelines(toml, monkeypatch):
+    """`eval` compares the others with the first."""
+    monkeypatch.setenv("RERANKQ_PIPELINES__NEW__DEADLINE_MS", "500")
+    text = "".join(f'[pipelines.{name}]\nstages = [{{ use = "default" }}]\n' for name in ("base", "new"))
+    assert list(load_config(toml(text)).pipelines) == ["base", "new"]

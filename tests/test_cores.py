@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from rerankq import cores
+from rerankq import concurrency
 
 V1 = "4:memory:/job\n3:cpu,cpuacct:/job\n"
 
@@ -30,10 +30,10 @@ def test_the_tightest_of_the_affinity_and_the_quotas_counts(
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text.strip() + "\n")
-    monkeypatch.setattr(cores, "MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
+    monkeypatch.setattr(concurrency, "CGROUP_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(concurrency, "CGROUPS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert cores.usable_cores() == expected
+    assert concurrency.usable_cores() == expected
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
-    assert cores.usable_cores() == 5
+    assert concurrency.usable_cores() == 5

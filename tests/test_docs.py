@@ -10,13 +10,13 @@ import orjson
 import pytest
 import typer
 from pydantic import BaseModel
+from pydantic_settings import BaseSettings
 
 from benchmarks.harness import environment
-from rerankq import Request, Reranker, Result, prompt_formats
+from rerankq import Request, Reranker, Result, config, prompt_formats
 from rerankq.cli.app import app
-from rerankq.config.loading import load_config
-from rerankq.config.section import Section
-from rerankq.decoding import Limits
+from rerankq.config import load_config
+from rerankq_client import settings
 from tests.support.kafka import running_worker
 from tests.support.programs import output_of
 
@@ -52,8 +52,9 @@ def test_messages_are_valid():
 
 
 def test_every_setting_is_documented():
-    classes = [Limits, *Section.__subclasses__(), *vars(prompt_formats).values()]
+    classes = [each for module in (settings, config, prompt_formats) for each in vars(module).values()]
     sections = [each for each in classes if isinstance(each, type) and issubclass(each, BaseModel)]
+    sections = [each for each in sections if not issubclass(each, BaseSettings)]
     keys = {key for section in sections for key in section.model_fields}
     assert [key for key in keys if f"`{key}`" not in MANUAL] == []
 

@@ -5,10 +5,10 @@ import math
 
 import pytest
 
+from benchmarks.texts import IRRELEVANT, PASSAGES, QUERY, RELEVANT
 from rerankq import RerankClient, Reranker
 from tests.support.helpers import order, record_passes
 from tests.support.kafka import await_results, body, produce, running_worker
-from tests.support.texts import IRRELEVANT, PASSAGES, QUERY, RELEVANT
 from tests.support.tiny_models import MINILM, stock_logits
 
 QUERIES = [QUERY, "which platform for the Leeds train", "how to bake bread"]
@@ -23,7 +23,7 @@ async def test_one_forward_pass_carries_several_messages_each_scored_against_its
     await produce(
         config, *(body(n, query, documents=DOCUMENTS) for n, query in enumerate(QUERIES)), partition=0
     )
-    async with Reranker(config) as reranker:
+    async with Reranker(config, engines=interceptor.engines) as reranker:
         passes = record_passes(interceptor)
         async with running_worker(config, reranker):
             results = await await_results(config, len(QUERIES))

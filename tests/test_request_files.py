@@ -5,8 +5,8 @@ import json
 import pytest
 
 from rerankq import RerankqError, Result
-from rerankq.decoding import Limits
-from rerankq.request_files import open_requests, read_requests
+from rerankq.request_files import open_input, read_requests
+from rerankq_client.settings import Limits
 
 REQUESTS = [{"query": f'q{n} ]}}, "[{{\\', "documents": ["a\u2028b", {"text": "é"}]} for n in range(3)]
 LINES = [json.dumps(request, ensure_ascii=False) for request in REQUESTS]
@@ -48,7 +48,7 @@ def test_one_request_with_a_document_on_each_line():
 
 def test_gzip(tmp_path):
     (path := tmp_path / "requests.jsonl.gz").write_bytes(gzip.compress("\n".join(LINES).encode()))
-    assert [request.id for request in read_requests(open_requests(str(path)), Limits())] == [1, 2, 3]
+    assert [request.id for request in read_requests(open_input(str(path)), Limits())] == [1, 2, 3]
 
 
 def test_the_default_id_is_the_line_on_which_a_request_starts():
@@ -96,3 +96,31 @@ def test_nothing(text):
 def test_an_unreadable_file_names_the_cause(content, message):
     with pytest.raises(RerankqError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_syntax_error_in_an_array_spoils_no_other_request(indent):
+    messages = read(json.dumps(REQUESTS, indent=indent).replace('"q1', "q1"))
+    assert [isinstance(message, Result) for message in messages] == [False, True, False]
+
+
+def test_a_file_with_too_many_syntax_errors_is_refused():
+    with pytest.raises(RerankqError, match="line 102: the file has over 100 syntax errors"):
+        read("[\n" + '{"query": oops},\n' * 10_000 + "]")
+
+
+@pytest.mark.parametrize(
+    ("text", "are_errors"),
+    [
+        ('[{"query":"a","documents":["x",]},{"documents":[{"text":"t"}],"query":"b"}]', [True, False]),
+        ('[{"query":"a","documents":["x",],"metadata":{"query":"raw"}}]', [True]),
+        (
+            '[{"query":"a","documents":[{"text":x}]},{"query":b},{"query":"c","documents":[]}]',
+            [True, True, False],
+        ),
+        ('[{"query":"a","documents":[]}]\n[{"query":"b","documents":[]}]', [False, False]),
+    ],
+    ids=["sorted keys", "a query in metadata", "two errors", "two arrays"],
+)
+def test_each_request_of_an_array_gets_exactly_one_result(text, are_errors):
+    assert [isinstance(message, Result) for message in read(text)] == are_errors

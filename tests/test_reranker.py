@@ -6,9 +6,9 @@ import time
 import pytest
 import pytest_asyncio
 
+from benchmarks.texts import IRRELEVANT, LONG, PASSAGES, QUERY, RELEVANT, RUSSIAN, RUSSIAN_QUERY, TOO_LONG
 from rerankq import Config, Request, Reranker
-from tests.support.helpers import order, reranker_with
-from tests.support.texts import IRRELEVANT, LONG, PASSAGES, QUERY, RELEVANT, RUSSIAN, RUSSIAN_QUERY, TOO_LONG
+from tests.support.helpers import eventually, order, reranker_with
 from tests.support.tiny_models import MINILM, MULTILINGUAL, SMOLLM2
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -115,7 +115,7 @@ async def test_the_result_leaves_at_its_deadline_while_a_forward_pass_is_stuck(t
             unstuck.wait()
         return run(prompts)
 
-    async with reranker_with(tiny.settings("bert", batch_tokens=1)) as reranker:
+    async with reranker_with(tiny.settings("bert", batch_tokens=1), engines=interceptor.engines) as reranker:
         interceptor.around = stuck_after_one_pass
         try:
             result = await reranker.rerank(QUERY, PASSAGES, deadline_ms=1000)
@@ -125,7 +125,7 @@ async def test_the_result_leaves_at_its_deadline_while_a_forward_pass_is_stuck(t
 
 
 async def test_a_non_finite_score_is_unscored_and_never_cached(tiny, interceptor, monkeypatch):
-    async with reranker_with(tiny.settings("bert")) as reranker:
+    async with reranker_with(tiny.settings("bert"), engines=interceptor.engines) as reranker:
         with monkeypatch.context() as patch:
             patch.setattr(interceptor, "around", lambda *_: [[-1], [math.nan], [1]])
             broken = await reranker.rerank(QUERY, ["a", "b", "c"])
@@ -143,8 +143,18 @@ async def test_a_small_request_overtakes_a_huge_one_which_still_finishes(tiny):
         assert ((await huge).status, len((await huge).results)) == ("ok", 3000)
 
 
-async def test_closing_fails_the_calls_in_flight_instead_of_leaving_them_waiting(tiny):
-    async with reranker_with(tiny.settings("bert")) as reranker:
-        call = asyncio.create_task(reranker.rerank(QUERY, [f"{LONG} {n}" for n in range(250)]))
-        await asyncio.sleep(0.3)
-    assert (await asyncio.wait_for(call, 10)).reason in ("model_error", None)
+async def test_closing_fails_the_calls_in_flight_instead_of_leaving_them_waiting(tiny, interceptor):
+    running, closing = threading.Event(), threading.Event()
+
+    def held_until_closing(run, prompts):
+        running.set()
+        closing.wait()
+        return run(prompts)
+
+    async with reranker_with(tiny.settings("bert", batch_tokens=1), engines=interceptor.engines) as reranker:
+        interceptor.around = held_until_closing
+        call = asyncio.create_task(reranker.rerank(QUERY, PASSAGES))
+        await eventually(running.is_set)
+        asyncio.get_running_loop().call_soon(closing.set)
+    result = await asyncio.wait_for(call, 10)
+    assert (result.status, result.reason, result.stages[0].scored) == ("partial", "model_error", 1)

@@ -5,8 +5,9 @@ import orjson
 import pytest
 
 from rerankq import Request
-from rerankq.decoding import Limits, decode
+from rerankq.codecs import decode
 from rerankq.schemas import generated_files, request_schema, result_schema
+from rerankq_client.settings import Limits
 
 SCHEMAS = Path(__file__).parent.parent / "schemas"
 

@@ -10,7 +10,7 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
 from rerankq import Config, Result
-from rerankq.kafka.committing.notes import Checkpoint, Note
+from rerankq.kafka.offsets import Commit, CommitMetadata
 
 INTERVAL_S = 0.2
 INSPECTION_TIMEOUT_S = 5
@@ -21,7 +21,7 @@ class Report:
     acknowledged: int
     missing: int
     committed_early: int
-    """Requests that a commit or its note ever passed before their result was in the topic."""
+    """Requests that a commit or its metadata ever passed before their result was in the topic."""
     lag: int
     wrong: int
     """Errors, and `ok` results with the wrong passage first."""
@@ -69,8 +69,8 @@ class Audit:
             while await self._consumer.position(partition) < ends[partition]:
                 self._count(Result.model_validate_json((await self._consumer.getone(partition)).value))
         for partition, commit in commits.items():
-            noted = Note.read(Checkpoint(commit.offset, commit.metadata or "")).finished()
-            for run in range(self._checked_below[partition], commit.offset), *noted:
+            finished = CommitMetadata.read(Commit(commit.offset, commit.metadata or "")).finished()
+            for run in range(self._checked_below[partition], commit.offset), *finished:
                 claimed = (record_id(*partition, offset) for offset in run)
                 self._committed_early.update(id for id in claimed if id not in self._answers)
             self._checked_below[partition] = max(commit.offset, 0)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import signal
-import subprocess
 import sys
 import tempfile
 from asyncio.subprocess import Process
@@ -13,12 +12,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchmarks import harness
+from benchmarks.servers import RedisServer, ScriptedServer
+from benchmarks.texts import RELEVANT
 from rerankq import Config
-from rerankq.kafka.local.broker import HOST, LocalBroker, free_port
+from rerankq.dev_broker import LocalBroker
 from rerankq.kafka.worker import Worker
 from rerankq.logs import log_to_stderr
-from tests.support.scripted_server import ScriptedServer
-from tests.support.texts import RELEVANT
 
 SLOW = "Take your time."
 SLOW_S = 1.5
@@ -50,11 +49,10 @@ class Deployment:
     ) -> None:
         self.broker = broker
         self.workers: list[Process] = []
-        self.server = ScriptedServer()
-        self.server.script = judge
+        self.server = ScriptedServer(judge)
+        self.redis = RedisServer()
         self._program = program
         self._model = model
-        self._redis_port = free_port()
         self._kafka = harness.own_topics(broker.bootstrap_servers, **{"partitions": 6} | kafka)
         self.config = Config(kafka=self._kafka)
         self._resources = contextlib.AsyncExitStack()
@@ -63,9 +61,8 @@ class Deployment:
         async with contextlib.AsyncExitStack() as resources:
             self._logs = Path(resources.enter_context(tempfile.TemporaryDirectory()))
             await Worker(self.config).create_topics()
-            await self.server.start()
-            resources.push_async_callback(self.server.stop)
-            await self.start_redis()
+            await resources.enter_async_context(self.server)
+            await resources.enter_async_context(self.redis)
             resources.push_async_callback(self._kill_all)
             await self.add_worker()
             self._resources = resources.pop_all()
@@ -81,15 +78,11 @@ class Deployment:
             events = [line for line in log.read_text().splitlines() if '"answered"' not in line]
             print(f"The end of a worker's log, {log.name}:", *events[-10:], sep="\n", file=sys.stderr)
 
-    async def start_redis(self) -> None:
-        options = ["--bind", HOST, "--port", str(self._redis_port), "--save", ""]
-        self.redis = await asyncio.create_subprocess_exec("redis-server", *options, stdout=subprocess.DEVNULL)
-
     async def add_worker(self) -> None:
         remote = self.server.settings(revision="1", max_concurrency=64)
         settings = {
             "kafka": self._kafka,
-            "cache": {"redis_url": f"redis://{HOST}:{self._redis_port}"},
+            "cache": {"redis_url": self.redis.url},
             "models": {"default": {"model": self._model} if self._model else remote},
             # Shorter than a slow reply, so that a clean stop also hands unfinished records over.
             "worker": {"drain_ms": 500},
@@ -111,7 +104,7 @@ class Deployment:
         self.workers.remove(worker)
 
     async def _kill_all(self) -> None:
-        for process in [*self.workers, self.redis]:
+        for process in self.workers:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
             await process.wait()

@@ -8,7 +8,7 @@ from functools import partial
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from benchmarks.chaos.deployment import Deployment
-from rerankq.kafka.connection import cluster
+from rerankq_client.connection import open_admin
 
 OUTAGE_S = 1.5
 
@@ -27,10 +27,9 @@ async def scale_1_3_1(deployment: Deployment) -> None:
 
 
 async def redis_dies(deployment: Deployment) -> None:
-    deployment.redis.kill()
-    await deployment.redis.wait()
+    await deployment.redis.kill()
     await asyncio.sleep(OUTAGE_S)
-    await deployment.start_redis()
+    await deployment.redis.start()
 
 
 async def model_dies(deployment: Deployment) -> None:
@@ -66,7 +65,7 @@ async def broker_dies(deployment: Deployment) -> None:
 
 async def results_refused(deployment: Deployment) -> None:
     topic = partial(ConfigResource, ConfigResourceType.TOPIC, deployment.config.kafka.results_topic)
-    async with cluster.admin(deployment.config) as admin:
+    async with open_admin(deployment.config) as admin:
         # A compacted topic refuses records with no key, and these results have none.
         await admin.alter_configs([topic({"cleanup.policy": "compact"})])
         await asyncio.sleep(OUTAGE_S)

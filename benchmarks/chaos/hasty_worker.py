@@ -3,18 +3,18 @@
 import sys
 
 from rerankq.cli.app import main
-from rerankq.kafka.committing.ledger import Ledger
+from rerankq.kafka.offsets import OffsetTracker
 
-start = Ledger.start
+start = OffsetTracker.start
 
 
-def start_and_finish(ledger: Ledger, offset: int) -> bool:
-    is_due = start(ledger, offset)
-    ledger.finish(offset)
+def start_and_finish(tracker: OffsetTracker, offset: int) -> bool:
+    is_due = start(tracker, offset)
+    tracker.finish(offset)
     return is_due
 
 
 if __name__ == "__main__":
-    Ledger.start = start_and_finish
+    OffsetTracker.start = start_and_finish
     sys.argv[1:] = ["serve"]
     main()

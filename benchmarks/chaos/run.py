@@ -12,10 +12,10 @@ from aiokafka import AIOKafkaProducer
 from benchmarks.chaos.audit import Audit, Report, record_id
 from benchmarks.chaos.deployment import SLOW, Deployment
 from benchmarks.chaos.faults import CLEAN, ROUGH, Fault
+from benchmarks.texts import IRRELEVANT, QUERY, RELEVANT
 from rerankq import Request
-from rerankq.kafka.connection import cluster
-from rerankq.kafka.connection.retrying import persistently
-from tests.support.texts import IRRELEVANT, QUERY, RELEVANT
+from rerankq.kafka.producer import retry_forever
+from rerankq_client.connection import open_admin, open_consumer, open_producer
 
 SECONDS = CLEAN | ROUGH
 HEALING_TIMEOUT_S = 60
@@ -38,7 +38,7 @@ async def send_steadily(
     for number, request in enumerate(requests):
         await asyncio.sleep(started + seconds * number / len(requests) - time.monotonic())
         send = partial(producer.send_and_wait, topic, request.to_json())
-        sends.append(asyncio.create_task(persistently("send a request", send)))
+        sends.append(asyncio.create_task(retry_forever("send a request", send)))
     return {record_id(topic, sent.partition, sent.offset) for sent in await asyncio.gather(*sends)}
 
 
@@ -49,9 +49,9 @@ async def run(
     elapsed = list(itertools.accumulate(map(SECONDS.get, faults), initial=0))
     sent_by = [round(requests * seconds / elapsed[-1]) for seconds in elapsed]
     async with (
-        cluster.admin(config) as admin,
-        cluster.producer(config) as producer,
-        cluster.consumer(config, fetch_max_wait_ms=50) as consumer,
+        open_admin(config) as admin,
+        open_producer(config) as producer,
+        open_consumer(config, fetch_max_wait_ms=50) as consumer,
         asyncio.TaskGroup() as tasks,
     ):
         audit = Audit(config, admin, consumer)
@@ -69,7 +69,7 @@ async def run(
         await watching
         give_up_at = time.monotonic() + HEALING_TIMEOUT_S
         while time.monotonic() < give_up_at:
-            if not (await persistently("audit", audit.inspect)).lag:
+            if not (await retry_forever("audit", audit.inspect)).lag:
                 break
             await asyncio.sleep(0.2)
         else:

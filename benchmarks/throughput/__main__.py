@@ -10,7 +10,7 @@ from pathlib import Path
 from transformers.utils.hub import cached_file
 
 from benchmarks import harness
-from benchmarks.harness import Collection
+from benchmarks.harness import Dataset
 from benchmarks.measures import pairs_of
 from benchmarks.targets import Targets
 from benchmarks.throughput import ceiling, contenders
@@ -19,6 +19,7 @@ from benchmarks.throughput.cases import (
     ENCODER_ENTRIES,
     LARGER_MODELS,
     LLM_ENTRIES,
+    LLM_PASSAGE_CHARACTERS,
     LLMS,
     MODELS,
     NOT_FOR_LARGER_MODELS,
@@ -86,7 +87,7 @@ async def measure(
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for passages in ("short", "long"):
-        parser.add_argument(passages, type=Collection.read, help=f"a collection of {passages} passages")
+        parser.add_argument(passages, type=Dataset.read, help=f"a collection of {passages} passages")
     parser.add_argument(
         "--case", type=Case.parse, action="append", help="model,passages,documents,in flight,requests"
     )
@@ -101,7 +102,8 @@ async def main() -> None:
         print(f"{precision} matrix products peak at {ceiling.peak_flops(precision) / 1e9:.0f} GFLOP/s")
     async with harness.kafka() as servers:
         for model in entries:
-            supplies = {"short": Supply(args.short), "long": Supply(args.long)}
+            limit = LLM_PASSAGE_CHARACTERS if model in LLMS else None
+            supplies = {"short": Supply(args.short, limit), "long": Supply(args.long, limit)}
             sample = [request for supply in supplies.values() for request in supply.take(6, 8)]
             async with AsyncExitStack() as stack:
                 running = await start(model, entries[model], sample, servers, stack)

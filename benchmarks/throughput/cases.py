@@ -7,14 +7,17 @@ from typing import NamedTuple
 from transformers import AutoTokenizer
 
 from benchmarks import harness
-from benchmarks.harness import Collection
+from benchmarks.harness import Dataset
 from rerankq import Request
-from rerankq.config.models import DEFAULT_MODEL
-from rerankq.models.profiles import PROFILES
+from rerankq.backends.profiles import PROFILES
+from rerankq.config import DEFAULT_MODEL
+from rerankq_client.messages import document_text
 
 ENCODERS = {"minilm": DEFAULT_MODEL, "mminilm": "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"}
 LLMS = {f"smollm2-{size}m": f"HuggingFaceTB/SmolLM2-{size}M-Instruct" for size in (135, 360)}
 MODELS = ENCODERS | LLMS
+# The LLM peers do not truncate, so their passages are cut to where rerankq does not either.
+LLM_PASSAGE_CHARACTERS = 1500
 
 
 class Entry(NamedTuple):
@@ -114,8 +117,11 @@ CASES = [
 class Supply:
     """Requests whose pairs have not been sent before, so that rerankq's caches can stay on."""
 
-    def __init__(self, collection: Collection) -> None:
-        self._left = [(request, list(request.documents)) for request in collection.requests]
+    def __init__(self, collection: Dataset, max_characters: int | None = None) -> None:
+        self._left = [
+            (request, [document_text(document)[:max_characters] for document in request.documents])
+            for request in collection.requests
+        ]
         self._turns: Iterator[int] = count()
 
     def take(self, requests: int, documents: int) -> list[Request]:

@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoTokenizer
 from benchmarks.measures import flops_per_token, pairs_of
 from benchmarks.throughput.cases import chat_prompt
 from rerankq import Request
-from rerankq.cores import usable_cores
-from rerankq.engines.cpu import speeds
+from rerankq.concurrency import usable_cores
+from rerankq.engines.cpu.matmul import ProductTrial, fastest_method
 
 INSTRUCTION_SETS = (
     "avx2",
@@ -39,16 +39,13 @@ def describe_cpu() -> str:
 def peak_flops(precision: str) -> float:
     """Of all cores at once, each on a product that fits its own cache. A shared machine's peak drifts."""
 
-    def one_core(trial: speeds.ProductTrial) -> float:
+    def one_core(trial: ProductTrial) -> float:
         ends_at, seconds = time.perf_counter() + SECONDS, []
         while time.perf_counter() < ends_at:
             seconds.append(trial.seconds())
         return trial.flops / statistics.median(seconds)
 
-    trials = [
-        speeds.ProductTrial(speeds.fastest_method(precision), rows=256, width=512)
-        for _ in range(usable_cores())
-    ]
+    trials = [ProductTrial(fastest_method(precision), rows=256, width=512) for _ in range(usable_cores())]
     with ThreadPoolExecutor(len(trials)) as pool:
         return sum(pool.map(one_core, trials))
 

@@ -21,8 +21,8 @@ from platformdirs import user_cache_path
 from benchmarks import harness
 from benchmarks.measures import logits_of, pairs_of
 from rerankq import Config, Request, RerankClient, Reranker
+from rerankq.backends.local.loading import choose_precisions
 from rerankq.concurrency import for_each
-from rerankq.models.local.devices import choose_precisions
 
 PEER_PACKAGES = ["gguf", "nncf", "onnx", "onnxruntime", "openvino", "sentence-transformers>=6"]
 NO_TELEMETRY = {
@@ -102,7 +102,7 @@ async def worker(servers: str, model: str, precision: str) -> AsyncIterator[Ours
 @contextlib.asynccontextmanager
 async def in_process(model: str, precision: str) -> AsyncIterator[Ours]:
     models = {"default": {"model": model, "device": "cpu", "precision": precision}}
-    async with Reranker(Config(models=models)) as reranker:
+    async with Reranker(Config(models=models), tune_process=True) as reranker:
         yield Ours(reranker, _chosen(precision))
 
 

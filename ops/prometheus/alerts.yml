@@ -30,7 +30,7 @@ groups:
         expr: increase(rerankq_worker_restarts_total[30m]) >= 3
         labels: { severity: warning }
         annotations:
-          summary: A worker keeps dying. Check its log and its GPU.
+          summary: A worker keeps restarting. Check its log and its GPU.
 
       - alert: RerankqOverloaded
         expr: sum by (job) (job_status_reason:rerankq_live_results:share5m{reason="deadline"}) > 0.05
@@ -67,7 +67,7 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: Live requests are piling up. Add workers, or move batch jobs to the bulk topic.
+          summary: Over 1,000 live requests are unanswered. Add workers, or move batch jobs to the bulk topic.
 
       - alert: RerankqRepliesNeedRepair
         expr: |
@@ -84,10 +84,10 @@ groups:
         for: 1h
         labels: { severity: info }
         annotations:
-          summary: A stage's mean score has moved since last week. Check its floor with `rerankq eval`.
+          summary: A stage's mean score has moved since last week. Check its threshold with `rerankq eval`.
 
       - alert: RerankqSuspiciousWinner
         expr: sum by (job) (increase(rerankq_suspicious_winners_total[1h])) > 0
         labels: { severity: info }
         annotations:
-          summary: A document comes first for very many different queries. Its id is in the log.
+          summary: A document is ranked first for very many different queries. Its id is in the log.

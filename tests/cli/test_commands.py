@@ -5,8 +5,8 @@ import asyncio
 import orjson
 import pytest
 
-from rerankq.kafka.connection import cluster
-from rerankq.kafka.local.broker import free_port
+from benchmarks.texts import IRRELEVANT, LONG, QUERY, RELEVANT
+from rerankq.dev_broker import free_port, has_brokers
 from tests.support.commands import (
     assert_nothing_is_left_of,
     get,
@@ -18,7 +18,6 @@ from tests.support.commands import (
 )
 from tests.support.helpers import eventually
 from tests.support.kafka import await_results, body, produce
-from tests.support.texts import IRRELEVANT, LONG, QUERY, RELEVANT
 
 GOOD = orjson.dumps({"query": QUERY, "documents": [IRRELEVANT, RELEVANT]})
 
@@ -47,7 +46,7 @@ async def test_broker(tmp_path):
     port = free_port()
     async with started("broker", "--port", port, "--dir", tmp_path) as broker:
         await read_until(broker.stdout, f"ready at 127.0.0.1:{port}")
-        assert await cluster.has_brokers(f"127.0.0.1:{port}")
+        assert await has_brokers(f"127.0.0.1:{port}")
         broker.terminate()
         assert await broker.wait() == 0
         assert_nothing_is_left_of(broker)

@@ -6,7 +6,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 import pytest
 
 from rerankq import BlockingRerankClient, RerankqError, RerankTimeoutError
-from rerankq.kafka.local.broker import free_port
+from rerankq.dev_broker import free_port
 from tests.support.helpers import eventually, order
 from tests.support.kafka import GatedRanker, running_worker
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rerankq import Config, Reranker, Result
-from rerankq.kafka.local import jars
+from rerankq.dev_broker import fetch_jars, pinned_jars
 from tests.support.helpers import order
 from tests.support.kafka import running_worker
 from tests.support.programs import needs, output_of
@@ -16,7 +16,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def java():
-    classpath = os.pathsep.join(map(str, jars.fetch(jars.pinned_jars())))
+    classpath = os.pathsep.join(map(str, fetch_jars(pinned_jars())))
     return ["java", "-XX:TieredStopAtLevel=1", "-cp", classpath, EXAMPLES / "Rerank.java"]
 
 

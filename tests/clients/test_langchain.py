@@ -8,10 +8,10 @@ from langchain_core.embeddings import DeterministicFakeEmbedding
 from langchain_core.runnables import RunnableLambda, RunnablePassthrough
 from langchain_core.vectorstores import InMemoryVectorStore
 
+from benchmarks.texts import IRRELEVANT, QUERY, RELEVANT
 from rerankq import BlockingRerankClient, Reranker, RerankqError
 from rerankq.langchain import RerankqCompressor
 from tests.support.kafka import running_worker
-from tests.support.texts import IRRELEVANT, QUERY, RELEVANT
 
 DOCUMENTS = [Document(IRRELEVANT), Document(RELEVANT, id="kb-4", metadata={"page": 7})]
 
@@ -47,6 +47,7 @@ def test_past_its_deadline_the_order_of_the_retriever_stands(config):
 
 def test_without_langchain_the_import_gives_the_command_that_installs_it(monkeypatch):
     monkeypatch.delitem(sys.modules, "rerankq.langchain")
+    monkeypatch.delitem(sys.modules, "rerankq_client.langchain")
     monkeypatch.setitem(sys.modules, "langchain_core.callbacks", None)
     with pytest.raises(ImportError, match=r"pip install .*'rerankq\[langchain\]'") as raised:
         importlib.import_module("rerankq.langchain")

@@ -7,16 +7,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rerankq.engines import registry
+from benchmarks.texts import LONG, QUERY, RELEVANT
+from rerankq.backends.local import warmup
 from rerankq.engines.batch import pack_whole
 from rerankq.engines.cuda import graphs
 from rerankq.engines.packed import PackedEngine
 from rerankq.engines.parity import disagreement, in_two_steps
 from rerankq.engines.quantization import quantize_to_fp8
-from rerankq.models.local import warmup
+from rerankq.engines.registry import EngineFactory
 from tests.support.helpers import local_scorer
 from tests.support.parity import PAIRS, assert_parity, prompts_for
-from tests.support.texts import LONG, QUERY, RELEVANT
 from tests.support.tiny_models import MINILM, SMOLLM2, stock_logits
 
 triton = pytest.importorskip("triton")
@@ -24,17 +24,16 @@ triton = pytest.importorskip("triton")
 from rerankq.engines.cuda import kernels  # noqa: E402
 from tests.support.kernels import interpret_the_kernel, trace_in_place_of_graphs  # noqa: E402
 
-# The interpreter is slow. One passage spans several blocks, and the heads take turns.
+# The interpreter is slow. One passage spans several blocks, and the prefixes take turns.
 FEW = [(QUERY, RELEVANT), ("Trains", LONG[:450]), (QUERY, "Bread")]
 
 
 @pytest.fixture
 def on_the_cuda_path(tiny, monkeypatch):
-    packed = registry.EngineFactory("packed", lambda *_: True, PackedEngine)
-    monkeypatch.setattr(registry, "ENGINES", [packed])
+    packed = EngineFactory("packed", lambda *_: True, PackedEngine)
 
     def load(name, **settings):
-        scorer, engine = local_scorer(**tiny.settings(name, **settings))
+        scorer, engine = local_scorer(engines=[packed], **tiny.settings(name, **settings))
         interpret_the_kernel(monkeypatch, engine)
         return scorer, engine
 
@@ -76,8 +75,8 @@ def test_layers_compile_whole_and_never_after_start_up(on_the_cuda_path, name, p
     expected = engine.run(prompts)
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True))
-    monkeypatch.setattr(graphs.Recorder, "__init__", lambda _: None)
-    monkeypatch.setattr(graphs.Recorder, "record", lambda _, forward: (forward(), forward)[1])
+    monkeypatch.setattr(graphs.GraphRecorder, "__init__", lambda _: None)
+    monkeypatch.setattr(graphs.GraphRecorder, "record", lambda _, forward: (forward(), forward)[1])
     engine.record_graphs(512)
     at_start_up = len(compiled)
     assert disagreement(engine.run(prompts), expected, "fp32") is None

@@ -13,14 +13,14 @@ import pytest
 import torch
 import transformers
 
-from rerankq.engines.base import EngineSpec
 from rerankq.engines.cpu import engine as fused
-from rerankq.engines.cpu import llvm, speeds
+from rerankq.engines.cpu import llvm
 from rerankq.engines.cpu.engine import FusedEngine
+from rerankq.engines.cpu.matmul import Method, onednn_address
 from rerankq.engines.cpu.models import can_fuse
-from rerankq.engines.cpu.products import Method
 from rerankq.engines.padded import PaddedEngine
-from rerankq.scheduling.engine import KVCache, Prompt, Reading, as_bytes
+from rerankq.engines.spec import EngineSpec
+from rerankq.scheduler.types import KVCache, OutputSpec, Prompt, as_bytes
 from tests.support.tiny_models import random_model
 
 VOCABULARY = 300
@@ -97,7 +97,7 @@ def random_prompts(lengths=(1, 2, 5, 15, 16, 17, 31, 32, 33, 63, 64, 65, 97, 200
     """Lengths on each side of a tile's and a page's end, after prefixes of such lengths."""
     chance = random.Random(seed)
     prefixes = [tokens(chance, count) for count in (0, 1, 32, 47)]
-    return [Prompt(chance.choice(prefixes), tokens(chance, count), Reading((7, 8))) for count in lengths]
+    return [Prompt(chance.choice(prefixes), tokens(chance, count), OutputSpec((7, 8))) for count in lengths]
 
 
 def one_by_one(engine, prompts):
@@ -144,7 +144,7 @@ def test_a_prompt_that_gives_nan_harms_neither_its_batch_nor_the_next(build, nam
         model.get_input_embeddings().weight[1] = math.nan
 
     (engine, _), prompts = build(name, precision, change=break_a_token), random_prompts()
-    broken, expected = Prompt(b"", as_bytes([1] * 999), Reading((7, 8))), np.array(engine.run(prompts))
+    broken, expected = Prompt(b"", as_bytes([1] * 999), OutputSpec((7, 8))), np.array(engine.run(prompts))
     first, *others = engine.run([broken, *prompts])
     assert math.isnan(first[0])
     assert others == pytest.approx(expected, abs=1e-5)
@@ -158,7 +158,9 @@ def test_replies_generated_together_match_the_stock_models_cache(build, name):
     for lengths in ([150, 31, 1], [1, 1, 4], [3, 2, 70], [1, 1, 1]):
         new = [tokens(chance, count) for count in lengths]
         found, expected = (
-            each.run([Prompt(b"", ids, Reading((7, 8)), cache) for ids, cache in zip(new, own, strict=True)])
+            each.run(
+                [Prompt(b"", ids, OutputSpec((7, 8)), cache) for ids, cache in zip(new, own, strict=True)]
+            )
             for each, own in caches.items()
         )
         assert_close(found, expected)
@@ -208,9 +210,9 @@ def test_a_thread_that_fails_leaves_no_other_waiting(build, monkeypatch):
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
 def test_onednns_microkernel_serves_in_place_of_ours(build, monkeypatch, precision):
     """It is chosen only where it is faster, but runs on any CPU with these instructions."""
-    if not (llvm.HAS_AVX512_BF16 and speeds.onednn_address()):
+    if not (llvm.HAS_AVX512_BF16 and onednn_address()):
         pytest.skip("needs torch 2.16, and AVX-512 with bf16")
-    monkeypatch.setattr(speeds, "fastest_method", lambda _: Method(precision, onednn=speeds.onednn_address()))
+    monkeypatch.setattr(fused, "fastest_method", lambda _: Method(precision, onednn=onednn_address()))
     (engine, stock), prompts = build("grouped", precision), random_prompts()
     assert_close(engine.run(prompts), one_by_one(stock, prompts), precision)
 
@@ -220,7 +222,7 @@ def test_fp32_is_exact_by_either_method_even_beside_an_outlier_channel(build, mo
     def add_outlier(model):
         model.model.layers[1].input_layernorm.weight[4] = 30
 
-    monkeypatch.setattr(speeds, "fastest_method", lambda _: Method("fp32", in_pairs=in_pairs))
+    monkeypatch.setattr(fused, "fastest_method", lambda _: Method("fp32", in_pairs=in_pairs))
     (engine, stock), prompts = build("grouped", change=add_outlier), random_prompts()
     assert_close(engine.run(prompts), one_by_one(stock, prompts))
 
@@ -251,9 +253,9 @@ def test_other_instruction_sets(needs, cpu, features, onednn, precisions):
 
 def test_kernels_compile_with_no_other_program_and_are_then_read_from_the_cache(tmp_path):
     program = (
-        "from rerankq.engines.cpu import products, speeds;"
-        "speeds.ProductTrial(products.Method('fp32')).seconds();"
-        "print(len(products.multiply.stats.cache_hits))"
+        "from rerankq.engines.cpu import matmul;"
+        "matmul.ProductTrial(matmul.Method('fp32')).seconds();"
+        "print(len(matmul.multiply.stats.cache_hits))"
     )
     variables = os.environ | {"PATH": "", "NUMBA_CACHE_DIR": str(tmp_path)}
     hits = [subprocess.check_output([sys.executable, "-c", program], env=variables) for _ in range(2)]

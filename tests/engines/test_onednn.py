@@ -7,7 +7,7 @@ import torch
 
 from rerankq.engines.cpu.onednn import FloatLinear, Int8Linear, has_precision
 from rerankq.engines.quantization import Fp8Linear
-from rerankq.scheduling.engine import Prompt, as_bytes
+from rerankq.scheduler.types import Prompt, as_bytes
 from tests.support.helpers import local_scorer
 
 LAYERS = {

@@ -7,16 +7,16 @@ import pytest
 import torch
 from sentence_transformers import CrossEncoder
 
+from benchmarks.texts import LONG, QUERY, TOO_LONG
 from rerankq.engines.architectures import PACKABLE
 from rerankq.engines.cpu.engine import FusedEngine
 from rerankq.engines.cpu.onednn import has_precision
 from rerankq.engines.cpu.streams import split_evenly
 from rerankq.engines.packed import PackedEngine
 from rerankq.engines.padded import PaddedEngine
-from rerankq.scheduling.engine import Prompt
-from tests.support.helpers import local_host, local_scorer, only_engine
+from rerankq.scheduler.types import Prompt
+from tests.support.helpers import local_model, local_scorer, only_engine
 from tests.support.parity import PAIRS, assert_parity, prompts_for
-from tests.support.texts import LONG, QUERY, TOO_LONG
 from tests.support.tiny_models import MINILM, MULTILINGUAL, PACKED, PADDED, SMOLLM2, stock_logits
 
 SETUPS = [
@@ -36,9 +36,9 @@ def test_every_packed_architecture_is_covered():
 
 @pytest.mark.parametrize(("device", "precision"), SETUPS)
 @pytest.mark.parametrize("name", [*PACKED, *PADDED])
-def test_architecture(tiny, name, device, precision, monkeypatch):
-    only_engine(monkeypatch, "packed" if name in PACKED else "padded")
-    scorer, engine = local_scorer(**tiny.settings(name, device=device, precision=precision))
+def test_architecture(tiny, name, device, precision):
+    engines = only_engine("packed" if name in PACKED else "padded")
+    scorer, engine = local_scorer(engines=engines, **tiny.settings(name, device=device, precision=precision))
     assert type(engine) is (PackedEngine if name in PACKED else PaddedEngine)
     assert_parity(scorer, engine, PAIRS, stock_logits(tiny[name], PAIRS), precision)
 
@@ -83,9 +83,8 @@ def test_a_gpu_is_chosen_in_half_precision_without_being_asked():
     assert (engine.model.device.type, engine.model.dtype.itemsize) == ("cuda", 2)
 
 
-def test_a_querys_prefix_is_computed_once(tiny, monkeypatch):
-    only_engine(monkeypatch, "packed")
-    scorer, engine = local_scorer(**tiny.settings("llama"))
+def test_a_querys_prefix_is_computed_once(tiny):
+    scorer, engine = local_scorer(engines=only_engine("packed"), **tiny.settings("llama"))
     prompts, lengths = prompts_for(scorer, PAIRS), []
     embedding = engine.model.get_input_embeddings()
     embedding.register_forward_hook(lambda _module, inputs, _output: lengths.append(inputs[0].numel()))
@@ -98,7 +97,10 @@ def test_a_querys_prefix_is_computed_once(tiny, monkeypatch):
 @pytest.mark.parametrize("name", ["modernbert", "gpt-neox"])
 def test_the_streams_parts_of_a_batch_come_back_in_its_order(tiny, name):
     pairs, threads = PAIRS * 2, torch.get_num_threads()
-    (scorer, _), engine = local_scorer(**tiny.settings(name)), local_host(**tiny.settings(name)).model.engine
+    (scorer, _), engine = (
+        local_scorer(**tiny.settings(name)),
+        local_model(**tiny.settings(name)).loaded.scheduled.engine,
+    )
     assert len(split_evenly(prompts_for(scorer, pairs), 2, shares_prefixes=False)) == 2
     assert_parity(scorer, engine, pairs, stock_logits(tiny[name], pairs))
     with ThreadPoolExecutor() as pool:
@@ -120,9 +122,8 @@ def test_streams_are_used_only_where_all_get_an_even_share(lengths, streams, siz
 
 
 @pytest.mark.parametrize("name", ["fused", "packed"])
-def test_int8_is_close_to_the_stock_model_and_independent_of_batch_mates(name, monkeypatch):
-    only_engine(monkeypatch, name)
-    scorer, engine = local_scorer(device="cpu", precision="int8")
+def test_int8_is_close_to_the_stock_model_and_independent_of_batch_mates(name):
+    scorer, engine = local_scorer(engines=only_engine(name), device="cpu", precision="int8")
     prompts, stock = prompts_for(scorer, PAIRS), stock_logits(MINILM, PAIRS)
     alone = [engine.run([prompt])[0][0] for prompt in prompts]
     assert 1e-3 < np.abs(np.subtract(alone, stock)).mean() < 0.04

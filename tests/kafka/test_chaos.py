@@ -8,7 +8,7 @@ import pytest
 from benchmarks.chaos.deployment import SLOW, Deployment, judge
 from benchmarks.chaos.faults import CLEAN, ROUGH, redis_dies, sigkill
 from benchmarks.chaos.run import SHORT_SESSION, run
-from rerankq.kafka.local.broker import LocalBroker
+from rerankq.dev_broker import LocalBroker
 from tests.support.programs import needs
 
 pytestmark = needs("redis-server")

@@ -2,21 +2,23 @@
 
 import pytest
 
+from benchmarks.texts import IRRELEVANT, QUERY, RELEVANT
 from rerankq import Reranker
-from rerankq.kafka.committing.notes import Checkpoint, Note
-from rerankq.kafka.local.broker import free_port
+from rerankq.dev_broker import free_port
+from rerankq.kafka.offsets import Commit, CommitMetadata
 from tests.support.commands import get, started
 from tests.support.helpers import order
 from tests.support.kafka import await_commit, await_results, body, committed, ids, produce, running_worker
-from tests.support.texts import IRRELEVANT, QUERY, RELEVANT
 
 WORDS = " platform" * 100_000
 UNBROKEN = "x" * 2**20
 
 WITH_A_FRAGILE_DEVICE = """
 import threading
+from rerankq import Config
 from rerankq.cli.app import main
-from rerankq.engines import registry
+from rerankq.cli.process import run_service
+from rerankq.server.app import WorkerService
 from benchmarks.interception import Interceptor
 
 def lost(*_):
@@ -32,8 +34,8 @@ def fail_on_seven(run, prompts):
     return run(prompts)
 
 interceptor = Interceptor()
-interceptor.around, registry.ENGINES = fail_on_seven, interceptor.engines
-main()
+interceptor.around = fail_on_seven
+main(lambda: run_service(WorkerService(Config(), interceptor.engines).run))
 """
 
 
@@ -64,14 +66,14 @@ async def test_a_failed_device_ends_the_worker_and_commits_only_what_was_answere
     port, model = free_port(), tiny.settings("bert", timeout_seconds=3)
     program = ("-c", WITH_A_FRAGILE_DEVICE.format(fault=fault))
     await produce(config, body("before"), partition=0)
-    options = {"config": config, "settings": {"models": {"m": model}}, "program": program}
-    async with started("serve", "--http-port", port, **options) as serve:
+    settings = {"models": {"m": model}, "worker": {"http_port": port}}
+    async with started(config=config, settings=settings, program=program) as serve:
         await await_results(config, 1, seconds=120)
         await await_commit(config, 1)
         assert (await get(port, "/healthz"))[0] == 200
-        await produce(config, body("killer", documents=list("tuvwxyz")), partition=0)
+        await produce(config, body("poison", documents=list("tuvwxyz")), partition=0)
         _, log = await serve.communicate()
     commit = await committed(config)
     assert (serve.returncode, cause in log.decode().splitlines()[-1]) == (3, True), log
-    assert (commit.offset, Note.read(Checkpoint(*commit)).held) == (1, True)
+    assert (commit.offset, CommitMetadata.read(Commit(*commit)).held) == (1, True)
     assert ids(await await_results(config, 1)) == ["before"]

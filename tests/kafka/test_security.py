@@ -14,17 +14,15 @@ from confluent_kafka import admin as acl
 from cryptography.hazmat.primitives import serialization
 
 from benchmarks.harness import own_topics
+from benchmarks.servers import KEY
 from rerankq import Config, RerankClient
-from rerankq.config.loading import load_config
-from rerankq.errors import BrokerError, ConfigError
-from rerankq.kafka.committing import committer
-from rerankq.kafka.connection import cluster
-from rerankq.kafka.local.broker import HOST, LocalBroker, free_port
+from rerankq.config import load_config
+from rerankq.dev_broker import HOST, LocalBroker, free_port
 from rerankq.kafka.worker import Worker
+from rerankq_client.errors import BrokerError, ConfigError
 from tests.support.commands import get, started, until_ready
 from tests.support.helpers import eventually
 from tests.support.kafka import GatedRanker, await_commit, await_results, body, produce, running_worker
-from tests.support.scripted_server import KEY, ScriptedServer
 
 PASSWORD = "hunter2 #$="
 PROTOCOLS = {"TLS": "SSL", "MUTUAL": "SSL", "LOGIN": "SASL_PLAINTEXT", "BOTH": "SASL_SSL"}
@@ -190,14 +188,13 @@ async def test_the_documented_permissions_are_enough(secured, config_for):
     assert codes == {0: "reply_topic_refused", 1: "reply_topic_refused", 2: None}
 
 
-async def test_a_worker_process_shows_no_secret_and_listens_only_on_loopback(config_for):
-    config, port, judge = config_for("BOTH", **TRUST | LOGIN), free_port(), ScriptedServer()
+async def test_a_worker_process_shows_no_secret_and_listens_only_on_loopback(config_for, server):
+    config, port = config_for("BOTH", **TRUST | LOGIN), free_port()
     # Its errors quote the key, as some servers' do.
-    judge.script = lambda _: web.Response(status=401, text=f"wrong key {KEY}")
-    await judge.start()
+    server.script = lambda _: web.Response(status=401, text=f"wrong key {KEY}")
     settings = {
         "kafka": config.kafka.model_dump(mode="json", exclude={"sasl_password"}),
-        "models": {"judge": judge.settings()},
+        "models": {"judge": server.settings()},
         "cache": {"redis_url": f"redis://:hunter2@{HOST}:{free_port()}"},
     }
     variables = {"RERANKQ_KAFKA__SASL_PASSWORD": PASSWORD}
@@ -209,7 +206,6 @@ async def test_a_worker_process_shows_no_secret_and_listens_only_on_loopback(con
         _, metrics = await get(port, "/metrics")
         serve.terminate()
         _, log = await serve.communicate()
-    await judge.stop()
     assert (result.reason, listening) == ("model_error", {(HOST, port)})
     assert not re.search(f"hunter2|{KEY}", result.model_dump_json() + metrics + log.decode())
 
@@ -225,8 +221,8 @@ async def test_a_worker_is_not_ready_while_the_broker_is_silent_and_can_still_st
             await eventually(lambda: not worker.is_ready)
             jvm.send_signal(signal.SIGCONT)
             await eventually(lambda: worker.is_ready)
-            monkeypatch.setattr(committer, "TIMEOUT_S", 0.1)
-            monkeypatch.setattr(cluster, "CLOSE_TIMEOUT_S", 0.1)
+            monkeypatch.setattr("rerankq.kafka.assignment.COMMIT_TIMEOUT_S", 0.1)
+            monkeypatch.setattr("rerankq_client.connection.CLOSE_TIMEOUT_S", 0.1)
             jvm.send_signal(signal.SIGSTOP)
     finally:
         jvm.send_signal(signal.SIGCONT)

@@ -12,10 +12,10 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import CorruptRecordException, NotEnoughReplicasError, NotLeaderForPartitionError
 
 from rerankq import Result
-from rerankq.errors import BrokerError
-from rerankq.kafka import publisher
-from rerankq.kafka.connection import cluster
 from rerankq.kafka.worker import Worker
+from rerankq_client.aiokafka_compat import has_failed
+from rerankq_client.connection import open_admin
+from rerankq_client.errors import BrokerError
 from tests.support.helpers import eventually
 from tests.support.kafka import (
     GatedRanker,
@@ -41,7 +41,7 @@ def ranker(config):
 async def test_missing_topics_are_created(config):
     config.kafka.partitions = 3
     await Worker(config).create_topics()
-    async with cluster.admin(config) as admin:
+    async with open_admin(config) as admin:
         names = [name for name in await admin.list_topics() if name.startswith(config.kafka.group_id)]
         assert [len(topic["partitions"]) for topic in await admin.describe_topics(names)] == [3] * 5
         [reply] = await admin.describe_configs(
@@ -81,12 +81,12 @@ async def test_the_next_worker_does_what_is_left_and_repeats_nothing(config, ran
     await produce(config, *(body(n, "slow" if n in (1, 4) else "quick") for n in range(7)), partition=0)
     async with running_worker(config, ranker):
         await await_results(config, 5)
-    heir = GatedRanker()
-    async with running_worker(config, heir):
-        heir.gates[1].set()
-        heir.gates[4].set()
+    successor = GatedRanker()
+    async with running_worker(config, successor):
+        successor.gates[1].set()
+        successor.gates[4].set()
         await await_commit(config, 7)
-    assert heir.seen == [1, 4]
+    assert successor.seen == [1, 4]
     assert ids(await await_results(config, 7)) == list(range(7))
 
 
@@ -171,14 +171,12 @@ async def test_records_dropped_by_a_failed_poll_are_fetched_again(config, ranker
 
 @pytest.mark.parametrize("part", ["_fetcher._fetch_task", "_sender._sender_task"])
 async def test_a_worker_whose_kafka_client_has_died_ends(config, ranker, monkeypatch, part):
-    check_alive = cluster.check_alive
-
     def break_and_check(client):
         with contextlib.suppress(AttributeError):
             attrgetter(part)(client).cancel()
-        check_alive(client)
+        return has_failed(client)
 
-    monkeypatch.setattr(cluster, "check_alive", break_and_check)
+    monkeypatch.setattr("rerankq.kafka.admin.has_failed", break_and_check)
     await (worker := Worker(config)).create_topics()
     with pytest.raises(ExceptionGroup) as raised:
         await worker.run(ranker, asyncio.Event())
@@ -189,7 +187,7 @@ async def test_lag_counts_records_in_flight_and_those_that_a_full_worker_has_not
     config.worker.max_in_flight = 2
     answered = []
     await produce(config, body(0), body(1, "slow"), body(2, "slow"), partition=0, headers=[("mine", b"x")])
-    async with running_worker(config, ranker, on_answered=answered.append) as worker:
+    async with running_worker(config, ranker, on_completed=answered.append) as worker:
         await eventually(lambda: answered and worker.in_flight == 2)
         await produce(config, body(3), body(4), partition=1)
         expected = {config.kafka.requests_topic: 4, config.kafka.bulk_requests_topic: 0}
@@ -270,7 +268,7 @@ async def test_a_topic_that_takes_nothing_holds_its_records_and_is_logged_once(c
     async with running_worker(config, ranker):
         await eventually(lambda: "cannot write to" in caplog.text)
         assert (await committed(config)).offset == 0
-        async with cluster.admin(config) as admin:
+        async with open_admin(config) as admin:
             topic = ConfigResource(
                 ConfigResourceType.TOPIC, config.kafka.results_topic, {"max.message.bytes": "9999"}
             )
@@ -291,7 +289,7 @@ async def test_a_result_goes_where_asked_with_its_key_and_headers(config, ranker
 
 
 async def test_a_reply_topic_that_cannot_be_used_is_refused_on_the_results_topic(config, ranker, monkeypatch):
-    monkeypatch.setattr(publisher, "REPLY_TOPIC_WAIT_S", 0.5)
+    monkeypatch.setattr("rerankq.kafka.producer.REPLY_TOPIC_WAIT_S", 0.5)
     # A compacted topic takes no record without a key.
     await create_topic(
         config, compacted := f"{config.kafka.results_topic}.kv", **{"cleanup.policy": "compact"}

@@ -7,16 +7,15 @@ import orjson
 import pytest
 from typer.testing import CliRunner
 
+from benchmarks.servers import ScriptedServer
 from rerankq.cli.offline import commands
 from tests.support.judged import honest
-from tests.support.scripted_server import ScriptedServer
 
 
 @pytest.fixture
 def server():
     """On a loop of its own, since the commands run theirs."""
-    loop, server = asyncio.new_event_loop(), ScriptedServer()
-    server.script = honest
+    loop, server = asyncio.new_event_loop(), ScriptedServer(honest)
     loop.run_until_complete(server.start())
     (thread := threading.Thread(target=loop.run_forever)).start()
     yield server

@@ -7,11 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit
 
-from rerankq import Reranker
-from rerankq.config.models import DEFAULT_MODEL
-from rerankq.errors import ModelError, RerankqError
-from rerankq.offline.calibration.fitting import Fit, HeldOut, Target, calibration_error, floor_for
+from rerankq import Reranker, RerankqError
+from rerankq.config import DEFAULT_MODEL
+from rerankq.offline.calibrate import (
+    HeldOutFigures,
+    PlattFit,
+    ThresholdTarget,
+    calibration_error,
+    threshold_for,
+)
 from rerankq.ranking.calibration import Calibration
+from rerankq.ranking.types import ModelError
 from tests.support.helpers import order, reranker_with
 from tests.support.judged import FILES, worths_in, write_capitals, write_worths
 
@@ -23,8 +29,10 @@ def test_an_overconfident_model_is_put_right():
     random = np.random.default_rng(0)
     log_odds = random.normal(0, 6, 4000)
     relevant = random.random(4000) < expit(log_odds / 3 - 1)
-    assert Fit.of(log_odds, relevant) == pytest.approx((1 / 3, -1), abs=0.08)
-    held_out = HeldOut.of(log_odds, relevant, [str(at // 40) for at in range(4000)], Target("recall", 0.9))
+    assert PlattFit.of(log_odds, relevant) == pytest.approx((1 / 3, -1), abs=0.08)
+    held_out = HeldOutFigures.of(
+        log_odds, relevant, [str(at // 40) for at in range(4000)], ThresholdTarget("recall", 0.9)
+    )
     assert held_out.error_after < 0.03 < 0.15 < held_out.error_before
     assert held_out.recall == pytest.approx(0.9, abs=0.02)
 
@@ -33,8 +41,10 @@ def test_the_error_is_measured_on_queries_that_the_fit_has_not_seen():
     """Each query has one score, so a fit that saw it would come close to it."""
     log_odds, queries = np.repeat([-3.0, -2, -1, 0, 1, 2], 20), np.repeat(list("abcdef"), 20).tolist()
     relevant = np.concatenate([np.arange(20) < count for count in (1, 1, 1, 1, 1, 19)])
-    seen = Fit.of(log_odds, relevant).apply(log_odds)
-    assert HeldOut.of(log_odds, relevant, queries, None).error_after > 1.5 * calibration_error(seen, relevant)
+    seen = PlattFit.of(log_odds, relevant).apply(log_odds)
+    assert HeldOutFigures.of(log_odds, relevant, queries, None).error_after > 1.5 * calibration_error(
+        seen, relevant
+    )
 
 
 def test_calibration_error_by_hand():
@@ -47,15 +57,15 @@ def test_calibration_error_by_hand():
     st.sampled_from(["precision", "recall"]),
     st.sampled_from([0.3, 0.75, 1]),
 )
-def test_the_floor_is_the_best_that_meets_its_target(labelled, measure, wanted):
+def test_the_threshold_is_the_best_that_meets_its_target(labelled, measure, wanted):
     tenths, relevant = map(np.array, zip((5, True), *labelled, strict=True))
     scores = tenths / 10
     kept_by = [scores >= threshold for threshold in set(scores)]
     reached = [relevant[kept].mean() if measure == "precision" else kept[relevant].mean() for kept in kept_by]
     sizes = [kept.sum() for kept, value in zip(kept_by, reached, strict=True) if value >= wanted]
-    floor = floor_for(Target(measure, wanted), scores, relevant)
+    threshold = threshold_for(ThresholdTarget(measure, wanted), scores, relevant)
     best = (max if measure == "precision" else min)(sizes, default=None)
-    assert best == (None if floor is None else (scores >= floor).sum())
+    assert best == (None if threshold is None else (scores >= threshold).sum())
 
 
 def test_a_real_model_serves_its_own_calibration_and_refuses_any_other(rerankq, tiny, tmp_path, monkeypatch):
@@ -95,7 +105,7 @@ def test_a_stale_calibration_can_be_fitted_again(rerankq, configure):
         )
         with pytest.raises(RerankqError, match=r"calibration\.json"):
             asyncio.run(load())
-        assert "The floor is" in rerankq(f"calibrate {FILES} --recall 0.9")
+        assert "The threshold is" in rerankq(f"calibrate {FILES} --recall 0.9")
         assert asyncio.run(load()) == f"judge@{revision}"
 
 
@@ -104,10 +114,10 @@ def test_a_stale_calibration_can_be_fitted_again(rerankq, configure):
     [
         ({"model": {"revision": None}}, "", {}, "needs a 'revision'"),
         ({"default": [{"mode": "listwise"}]}, "", {}, "only a pointwise stage"),
-        ({"default": [{"name": "a"}, {}]}, "--stage a --recall 1", {}, "the floor belongs to the last"),
+        ({"default": [{"name": "a"}, {}]}, "--stage a --recall 1", {}, "the threshold belongs to the last"),
         ({}, "--limit 3", {}, "too few queries"),
         ({}, "", {0.9: 0.01}, "score no higher"),
-        ({}, "--precision 0.9", {0.4: 0.9}, "no floor gives a precision of 0.9"),
+        ({}, "--precision 0.9", {0.4: 0.9}, "no threshold gives a precision of 0.9"),
     ],
 )
 def test_what_cannot_be_fitted_writes_no_file(

@@ -6,16 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rerankq import Request
-from rerankq.config.loading import load_config
-from rerankq.errors import BrokerError, RerankqError
-from rerankq.kafka.connection import cluster
-from rerankq.offline.distillation.labels import Labels, pairs, singles
-from rerankq.offline.distillation.split import split
-from rerankq.offline.inputs.provenance import query_hash
-from rerankq.offline.inputs.topic import sample_requests
-from rerankq.offline.running.bench import open_bench
-from rerankq.offline.running.session import Conditions, open_session
+from rerankq import Request, RerankqError
+from rerankq.config import load_config
+from rerankq.kafka.topic_sample import sample_requests
+from rerankq.offline.distill import split_by_query
+from rerankq.offline.labels import Labels, margin_examples, pointwise_examples, query_hash
+from rerankq.offline.runner import RunOptions, open_runner, open_session
+from rerankq_client.connection import open_admin
+from rerankq_client.errors import BrokerError
 from tests.support.judged import FILES, honest, worths_in, write_capitals, write_worths
 from tests.support.kafka import body, produce
 
@@ -78,16 +76,19 @@ async def test_a_sample_is_the_latest_usable_requests_and_joins_no_group(config)
     assert [request.id for request in await sample_requests(config, 100)] == list(range(6))
     await produce(config, *map(body, range(6, 12)), partition=1)
     assert [request.id for request in await sample_requests(config, 3)] == [9, 10, 11]
-    async with cluster.admin(config) as admin:
+    async with open_admin(config) as admin:
         assert config.kafka.group_id not in dict(await admin.list_consumer_groups())
 
 
 def taught(tmp_path, worths=(0.1, 0.4, 0.6, 0.9)):
     request = Request(query="q", documents=[f"worth {each}" for each in worths])
-    with open_session(Conditions(tmp_path / "calls")) as session, open_bench(load_config(), session) as bench:
-        made, replayed = bench.run("default", [request, request], "teacher")
+    with (
+        open_session(RunOptions(tmp_path / "calls")) as session,
+        open_runner(load_config(), session) as runner,
+    ):
+        made, replayed = runner.run("default", [request, request], "teacher")
         labels = [
-            Labels.of(request, bench.stages("default")[-1], each.stages[-1]) for each in (made, replayed)
+            Labels.of(request, runner.stages("default")[-1], each.stages[-1]) for each in (made, replayed)
         ]
     assert labels[0] == labels[1]
     return labels[0]
@@ -110,13 +111,13 @@ def test_a_repaired_ordering_is_no_label(configure, server, tmp_path):
     assert taught(tmp_path).documents == []
 
 
-def test_places_that_a_knockout_did_not_sort_make_no_pairs(configure, tmp_path):
+def test_places_that_a_tournament_did_not_sort_make_no_pairs(configure, tmp_path):
     configure(default=[{"mode": "setwise", "top_k": 1}])
-    assert [pair.better for pair in pairs([taught(tmp_path)])] == ["worth 0.9"]
+    assert [pair.better for pair in margin_examples([taught(tmp_path)])] == ["worth 0.9"]
 
 
 def test_the_first_version_of_labels_opens():
-    yes, no = singles([Labels.parse(VERSION_1)])
+    yes, no = pointwise_examples([Labels.parse(VERSION_1)])
     assert (yes.passage, yes.label, no.label) == (
         "yes",
         pytest.approx(2.1972, abs=1e-4),
@@ -128,7 +129,7 @@ def test_the_first_version_of_labels_opens():
 def test_repeats_of_a_query_stay_on_one_side(repeats):
     queries = [*"abcd", *(form.format(word.upper() if upper else word) for word, form, upper in repeats)]
     requests = [Request(id=number, query=query, documents=[]) for number, query in enumerate(queries)]
-    training, held_out = split(requests, 0.3, judged_ids={"0", "2"}, seen={query_hash("a")})
+    training, held_out = split_by_query(requests, 0.3, judged_ids={"0", "2"}, seen={query_hash("a")})
     held_words = {request.query.strip(" ?!").lower() for request in held_out.values()}
     assert training == [
         request for request in requests if request.query.strip(" ?!").lower() not in held_words

@@ -6,8 +6,9 @@ import ir_measures
 import pytest
 from scipy import stats
 
-from rerankq.errors import ConfigError, RerankqError
-from rerankq.offline.evaluation.significance import Difference
+from rerankq import RerankqError
+from rerankq.offline.metrics import Difference
+from rerankq_client.errors import ConfigError
 from tests.support.judged import FILES, by_position, honest, worths_in, write_collection, write_worths
 
 EVAL = f"eval {FILES} --probe-queries 0"
@@ -62,13 +63,13 @@ def test_the_interval_is_that_of_a_paired_t_test():
     assert (change.verdict, Difference.of(before, before).verdict) == ("too_few_queries", "same")
 
 
-def test_a_floor_that_drops_everything_is_blamed_and_its_stage_is_not(rerankq, configure):
+def test_a_threshold_that_drops_everything_is_blamed_and_its_stage_is_not(rerankq, configure):
     write_worths()
     configure(settings={"min_score": 0.95})
     found = rerankq(f"{EVAL} --json")
     default = found["pipelines"]["default"]
     assert (default["nDCG@10"], default["stages"][0]["nDCG@10"]) == (0, 1)
-    assert found["findings"][-1].startswith("The floor of 'default' makes things WORSE")
+    assert found["findings"][-1].startswith("The threshold of 'default' makes things WORSE")
 
 
 def test_repairs_are_counted_alike_when_replayed(rerankq, server):

@@ -3,13 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from rerankq.decoding import Limits
-from rerankq.errors import RerankqError
-from rerankq.messages import Request, document_text
-from rerankq.offline.console import Complaints
-from rerankq.offline.inputs.collection import Collection, Source
-from rerankq.offline.inputs.provenance import query_hash
-from rerankq.offline.inputs.trec import read_qrels
+from rerankq import Request, RerankqError
+from rerankq.offline.datasets import Collection, ErrorCollector, Source, read_qrels
+from rerankq.offline.labels import query_hash
+from rerankq_client.messages import document_text
+from rerankq_client.settings import Limits
 
 QRELS = {"q1": {"a": 2, "b": 0}, "q2": {"c": 1}}
 RUN = ["q1 Q0 b 2 1.5 bm25", "q2 Q0 c 1 3 bm25", "q1 Q0 a 1 2.5 bm25"]
@@ -33,8 +31,8 @@ def as_saved(name, lines, header):
     return f"{name}.gz"
 
 
-def pools(source, complaints):
-    return [(r.id, r.query, list(map(document_text, r.documents))) for r in source.read(Limits(), complaints)]
+def pools(source, errors):
+    return [(r.id, r.query, list(map(document_text, r.documents))) for r in source.read(Limits(), errors)]
 
 
 @pytest.mark.parametrize("write", [clean, as_saved])
@@ -46,8 +44,8 @@ def pools(source, complaints):
     ],
 )
 def test_qrels_of_trec_and_beir(write, header, lines):
-    assert read_qrels(write("qrels", lines, header), complaints := Complaints()) == QRELS
-    assert complaints.exit_status == 0
+    assert read_qrels(write("qrels", lines, header), errors := ErrorCollector()) == QRELS
+    assert errors.exit_status == 0
 
 
 @pytest.mark.parametrize(
@@ -57,10 +55,10 @@ def test_qrels_of_trec_and_beir(write, header, lines):
 def test_a_bad_judgment_is_one_error_with_its_line(bad, place, capsys):
     lines = ["q1 0 a 2", "q1 0 b 0", "q2 0 c 1"]
     lines.insert(place, bad)
-    assert read_qrels(clean("qrels", lines), complaints := Complaints()) == QRELS
+    assert read_qrels(clean("qrels", lines), errors := ErrorCollector()) == QRELS
     [error] = capsys.readouterr().err.splitlines()
     assert error.startswith(f"rerankq: qrels: line {place + 1}: ")
-    assert complaints.exit_status == 1
+    assert errors.exit_status == 1
 
 
 @pytest.mark.parametrize("write", [clean, as_saved])
@@ -70,16 +68,16 @@ def test_a_run_becomes_requests_in_order_of_score(write):
         write("corpus", CORPUS, "id\ttext"),
         write("queries", QUERIES, "query_id\ttext"),
     )
-    complaints = Complaints()
-    assert pools(Source(*files), complaints) == [("q1", "first", ["T é", "bee"]), ("q2", "second", ["sea"])]
-    assert pools(Source(*files, pool=1, limit=1), complaints) == [("q1", "first", ["T é"])]
-    assert complaints.exit_status == 0
+    errors = ErrorCollector()
+    assert pools(Source(*files), errors) == [("q1", "first", ["T é", "bee"]), ("q2", "second", ["sea"])]
+    assert pools(Source(*files, pool=1, limit=1), errors) == [("q1", "first", ["T é"])]
+    assert errors.exit_status == 0
 
 
 def test_what_a_run_lacks_is_named_by_line_and_the_rest_go_on(capsys):
     run = clean("run", [*RUN, "q1 Q0 gone 3 1 bm25", "q3 Q0 a 1 1 bm25", "q1 a"])
     source = Source(run, clean("corpus", ['{"_id": "x"', *CORPUS, '{"_id": 1}']), clean("queries", QUERIES))
-    assert [len(texts) for *_, texts in pools(source, Complaints())] == [2, 1]
+    assert [len(texts) for *_, texts in pools(source, ErrorCollector())] == [2, 1]
     places = [line.split(": ")[1:3] for line in capsys.readouterr().err.splitlines()]
     assert sorted(places) == [["corpus", "line 1"], ["corpus", "line 6"]] + [
         ["run", f"line {n}"] for n in (4, 5, 6)
@@ -89,7 +87,7 @@ def test_what_a_run_lacks_is_named_by_line_and_the_rest_go_on(capsys):
 def test_a_file_cut_short_is_an_error():
     Path("qrels.gz").write_bytes(gzip.compress(b"q1 0 a 1\n" * 100)[:-9])
     with pytest.raises(RerankqError, match=r"cannot read qrels\.gz"):
-        read_qrels("qrels.gz", Complaints())
+        read_qrels("qrels.gz", ErrorCollector())
 
 
 @pytest.mark.parametrize(
@@ -101,13 +99,13 @@ def test_a_file_cut_short_is_an_error():
 )
 def test_ids_that_match_nothing_are_an_error_and_not_a_score_of_zero(query_id, document, cause):
     with pytest.raises(RerankqError, match=cause):
-        Collection.of([Request(id=query_id, query="q", documents=[document])], QRELS, 1, Complaints())
+        Collection.of([Request(id=query_id, query="q", documents=[document])], QRELS, 1, ErrorCollector())
 
 
 def test_a_repeated_id_counts_once_and_plain_documents_go_by_index():
     requests = [Request(id=7, query=query, documents=["x", "y"]) for query in "ab"]
-    collection = Collection.of(requests, {"7": {"1": 1}}, 1, complaints := Complaints())
-    assert (collection.requests, complaints.exit_status) == (requests[:1], 1)
+    collection = Collection.of(requests, {"7": {"1": 1}}, 1, errors := ErrorCollector())
+    assert (collection.requests, errors.exit_status) == (requests[:1], 1)
     assert collection.relevance(requests[0]) == [False, True]
 
 

@@ -8,9 +8,8 @@ import pytest
 from aiohttp import web
 
 from rerankq import Request
-from rerankq.config.loading import load_config
-from rerankq.offline.running.bench import open_bench
-from rerankq.offline.running.session import Conditions, open_session
+from rerankq.config import load_config
+from rerankq.offline.runner import RunOptions, open_runner, open_session
 from tests.support.judged import FILES, honest, write_worths
 
 EVAL = f"eval {FILES} --probe-queries 0 --json"
@@ -82,8 +81,8 @@ def test_under_deadlines_only_a_whole_outcome_is_reused(server):
     request = Request(query="q", documents=["worth 0.1", "worth 0.9"], deadline_ms=600_000)
     reordered = request.model_copy(update={"documents": request.documents[::-1]})
     with (
-        open_session(Conditions(Path("calls"), deadlines=True)) as session,
-        open_bench(load_config(), session) as bench,
+        open_session(RunOptions(Path("calls"), deadlines=True)) as session,
+        open_runner(load_config(), session) as runner,
     ):
-        made, reused, _ = bench.run("default", [request, request, reordered], "test")
+        made, reused, _ = runner.run("default", [request, request, reordered], "test")
     assert (reused, list(reused.served), len(server.bodies)) == (made, [1, 0], 4)

@@ -1,20 +1,23 @@
 """What can be checked of the compose file and the manifests with no Docker engine and no cluster."""
 
 import re
+import tomllib
 from pathlib import Path
 
+import pytest
 import yaml
 
 from rerankq import Config
-from rerankq.config.loading import load_config
-from rerankq.kafka.connection.cluster import max_record_bytes
-from rerankq.serving.child import STOP_TIMEOUT_S
+from rerankq.config import load_config
+from rerankq.server.supervisor import STOP_TIMEOUT_S
+from rerankq_client.connection import max_record_bytes
 from tests.support.programs import needs, output_of
 
 ROOT = Path(__file__).parents[2]
 KUBERNETES = ROOT / "ops/kubernetes"
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
 DOCKERFILE = (ROOT / "ops/Dockerfile").read_text()
+STAGES = dict(re.findall(r"^FROM \S+ AS (\w+)\n(.*?)(?=^FROM |\Z)", DOCKERFILE, re.MULTILINE | re.DOTALL))
 MANIFESTS = {
     manifest["kind"]: manifest
     for name in yaml.safe_load((KUBERNETES / "kustomization.yaml").read_text())["resources"]
@@ -36,16 +39,26 @@ def test_what_the_compose_file_refers_to_exists_and_its_ports_are_private():
         assert all((ROOT / source).exists() for source in sources if source.startswith("./"))
         assert all(port.startswith("127.0.0.1:") for port in service.get("ports", []))
     targets = {service["build"]["target"] for service in SERVICES.values() if "build" in service}
-    assert targets == set(re.findall(r"FROM base AS (\w+)", DOCKERFILE))
+    assert targets == STAGES.keys() - {"base"} == {"cpu", "cuda"}
 
 
 def test_the_compose_broker_takes_the_largest_request():
     assert SERVICES["kafka"]["environment"]["KAFKA_MESSAGE_MAX_BYTES"] >= max_record_bytes(Config())
 
 
-def test_no_image_runs_as_root():
-    for image in DOCKERFILE.split("FROM base")[1:]:
-        assert re.findall(r"^USER (.*)", image, re.MULTILINE) == [str(POD["securityContext"]["runAsUser"])]
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_no_image_runs_as_root(target):
+    users = re.findall(r"^USER (.*)", STAGES[target], re.MULTILINE)
+    assert users == [str(POD["securityContext"]["runAsUser"])]
+    assert users[0] not in ("0", "root")
+
+
+def test_the_images_are_given_every_package_of_the_wheel():
+    packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"][
+        "wheel"
+    ]
+    included = re.findall("^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
+    assert {Path(package).parts[0] for package in packages["packages"]} <= set(included)
 
 
 def test_the_variables_of_the_image_are_settings_that_open_the_port_that_is_probed(monkeypatch):

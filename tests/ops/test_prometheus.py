@@ -9,14 +9,14 @@ from pathlib import Path
 import orjson
 import yaml
 
+from benchmarks.texts import PASSAGES, QUERY
 from rerankq import RerankClient
-from rerankq.kafka.local.broker import free_port
-from rerankq.monitoring.metrics import Metrics
-from rerankq.serving.supervisor import Supervisor
+from rerankq.dev_broker import free_port
+from rerankq.server.metrics import Metrics
+from rerankq.server.supervisor import Supervisor
 from tests.support.commands import get, started, until_ready
 from tests.support.helpers import eventually
 from tests.support.programs import needs, output_of
-from tests.support.texts import PASSAGES, QUERY
 
 ROOT = Path(__file__).parents[2]
 OPS = ROOT / "ops"

@@ -2,45 +2,36 @@
 
 import asyncio
 import time
+from types import SimpleNamespace
 
 from rerankq import Request
 from rerankq.config import PipelineConfig
-from rerankq.ranking.cascade import Cascade
-from rerankq.ranking.ordering import Ordering
-from rerankq.ranking.pointwise import Pointwise
-from rerankq.ranking.protocol import Score, Urgency
-from rerankq.ranking.stage import Stage
+from rerankq.ranking.pipeline import Pipeline, Stage
+from rerankq.ranking.types import ModelInfo, Priority, Score
+from rerankq.reranker import build_method
 
 
 class TableScorer:
     """Looks logits up by text. A text that is not in the table is a model error, or hangs."""
 
-    fingerprint = "table@1"
-    takes_instruction = True
-    gives_probabilities = False
-    calibration_fingerprints = ()
-
-    def __init__(self, logits, *, hangs=False, seconds=0):
-        self.name = "table@1"
-        self.sheets = []
+    def __init__(self, logits, *, hangs=False, seconds=0, takes_instruction=True):
+        self.info = ModelInfo("table@1", "table@1", takes_instruction, can_read=lambda *_: True)
+        self.requests = []
         self._logits, self._hangs, self._seconds = logits, hangs, seconds
-
-    def can_read(self, query, passages):
-        return True
 
     def expected_seconds(self, passages):
         return self._seconds
 
-    async def score(self, sheet):
-        self.sheets.append(sheet)
-        for position in sheet.unscored():
-            if (text := sheet.passages[position].text) in self._logits:
-                sheet.scores[position] = Score(self._logits[text])
-                sheet.calls += 1
-        if sheet.unscored() and self._hangs:
-            await asyncio.Event().wait()
-        if sheet.unscored():
-            sheet.failure = "model_error"
+    async def score(self, request, sink):
+        self.requests.append(request)
+        for position, passage in request.passages.items():
+            if passage.text in self._logits:
+                sink.scores[position] = Score(self._logits[passage.text])
+                sink.stats.calls += 1
+        if request.passages.keys() - sink.scores.keys():
+            if self._hangs:
+                await asyncio.Event().wait()
+            sink.failure = "model_error"
 
 
 class PerfectJudge(TableScorer):
@@ -51,30 +42,30 @@ class PerfectJudge(TableScorer):
         self.rounds = []
         self._bias, self._fails = bias, fails
 
-    async def compare(self, sheet, comparisons):
-        self.sheets.append(sheet)
+    async def compare(self, request, comparisons, sink):
+        self.requests.append(request)
         self.rounds.append([comparison.positions for comparison in comparisons])
         for comparison in comparisons:
-            sheet.calls += 1
+            sink.stats.calls += 1
             if self._fails(comparison.positions):
-                sheet.failure = "model_error"
+                sink.failure = "model_error"
             else:
-                comparison.weights = [
-                    float(sheet.passages[position].text) for position in comparison.positions
+                comparison.scores = [
+                    float(request.passages[position].text) for position in comparison.positions
                 ]
-                comparison.weights[0] += self._bias
+                comparison.scores[0] += self._bias
 
 
-def cascade(models, stages=None, **settings):
+def pipeline_of(models, stages=None, **settings):
     def method(stage):
         model = models[stage.use]
-        return Pointwise(model, stage.fallback_score) if stage.mode == "pointwise" else Ordering(model, stage)
+        return build_method(stage, SimpleNamespace(scorer=lambda _: model, judge=lambda _: model))
 
     config = PipelineConfig(stages=stages or [{"use": name} for name in models], **settings)
-    return Cascade(config, [Stage(stage, [method(stage)]) for stage in config.stages])
+    return Pipeline(config, [Stage(stage, [method(stage)]) for stage in config.stages])
 
 
 async def rank(pipeline, documents="abcd", seconds=None, **fields):
     now = time.monotonic()
-    urgency = Urgency(now, None if seconds is None else now + seconds)
-    return await pipeline.rank(Request(query="q", documents=list(documents), **fields), urgency)
+    priority = Priority(now, None if seconds is None else now + seconds)
+    return await pipeline.rank(Request(query="q", documents=list(documents), **fields), priority)

@@ -2,46 +2,51 @@ import asyncio
 import time
 
 from rerankq import Config, Reranker
-from rerankq.config import ModelConfig, StageConfig
-from rerankq.engines import registry
-from rerankq.models.local.host import Host
-from rerankq.models.local.loading import load_model
-from rerankq.models.local.scorer import LocalScorer
-from rerankq.ranking.protocol import Question
+from rerankq.backends.local.loading import load_model
+from rerankq.backends.local.model import LocalModel
+from rerankq.config import LocalModelConfig, PointwiseConfig
+from rerankq.engines.registry import ENGINES
+from rerankq.ranking.types import Passage, Priority, Query, ScoreRequest
 
 
-def question(query, instruction="", max_query_tokens=256, max_document_tokens=512):
-    return Question(query, instruction, max_query_tokens, max_document_tokens, 1)
+def make_query(query, instruction="", max_query_tokens=256, max_document_tokens=512):
+    return Query(query, instruction, max_query_tokens, max_document_tokens, 1)
 
 
 def order(result):
     return [ranked.index for ranked in result.results]
 
 
-def reranker_with(model, stage=None, **settings):
+def reranker_with(model, stage=None, engines=None, **settings):
     pipelines = {"default": {"stages": [{"use": "model", **(stage or {})}]}}
-    return Reranker(Config(models={"model": model}, pipelines=pipelines, **settings))
+    return Reranker(Config(models={"model": model}, pipelines=pipelines, **settings), engines=engines)
 
 
-def local_host(profiles=None, **settings):
+def score_request(passages, query, deadline=None):
+    passages = [Passage(each) if isinstance(each, str) else each for each in passages]
+    return ScoreRequest(query, dict(enumerate(passages)), Priority(time.monotonic(), deadline))
+
+
+def local_model(engines=None, **settings):
     """A loaded model, for calling its engine directly."""
-    config = ModelConfig(**settings)
-    return Host(config, load_model(config, profiles), scheduler=None, share_pairs=False)
+    config = LocalModelConfig(**settings)
+    return LocalModel(config, load_model(config, engines=engines), scheduler=None, deduplicate=False)
 
 
 def local_scorer(**settings):
     """A scorer and its engine."""
-    host = local_host(**settings)
-    return LocalScorer(host, StageConfig(use="model")), engine_of(host)
+    model = local_model(**settings)
+    return model.scorer(PointwiseConfig(use="model")), engine_of(model)
 
 
-def engine_of(host):
+def engine_of(model):
     """Without the streams around it, if it has any."""
-    return getattr(host.model.engine, "inner", host.model.engine)
+    engine = model.loaded.scheduled.engine
+    return getattr(engine, "inner", engine)
 
 
-def only_engine(monkeypatch, name):
-    monkeypatch.setattr(registry, "ENGINES", [each for each in registry.ENGINES if each.name == name])
+def only_engine(name):
+    return [each for each in ENGINES if each.name == name]
 
 
 def record_passes(interceptor):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import orjson
 
-from tests.support.scripted_server import passages_in
+from benchmarks.servers import passages_in
 
 FILES = "requests.jsonl --qrels qrels.txt"
 

@@ -9,8 +9,8 @@ from aiokafka import TopicPartition
 from aiokafka.admin import NewTopic
 
 from rerankq import Result
-from rerankq.kafka.connection import cluster
 from rerankq.kafka.worker import Worker
+from rerankq_client.connection import open_admin, open_consumer, open_producer
 from tests.support.helpers import eventually
 
 
@@ -47,13 +47,13 @@ def body(id, query="quick", **fields):
 
 async def produce(config, *values, topic=None, **options):
     await Worker(config).create_topics()
-    async with cluster.producer(config) as producer:
+    async with open_producer(config) as producer:
         topic = topic or config.kafka.requests_topic
         await asyncio.gather(*[await producer.send(topic, value, **options) for value in values])
 
 
 async def create_topic(config, name, **settings):
-    async with cluster.admin(config) as admin:
+    async with open_admin(config) as admin:
         await admin.create_topics([NewTopic(name, 2, 1, topic_configs=settings)])
 
 
@@ -64,8 +64,8 @@ def ids(results):
 async def records_in(config, topic):
     """All that the topic holds now."""
     async with (
-        cluster.producer(config) as producer,
-        cluster.consumer(config, fetch_max_wait_ms=10) as consumer,
+        open_producer(config) as producer,
+        open_consumer(config, fetch_max_wait_ms=10) as consumer,
     ):
         partitions = [TopicPartition(topic, number) for number in await producer.partitions_for(topic)]
         consumer.assign(partitions)
@@ -87,14 +87,14 @@ async def await_results(config, count, seconds=60):
 
 
 async def committed(config, partition=0):
-    async with cluster.admin(config) as admin:
+    async with open_admin(config) as admin:
         offsets = await admin.list_consumer_group_offsets(config.kafka.group_id)
     return offsets.get(TopicPartition(config.kafka.requests_topic, partition))
 
 
-async def await_commit(config, offset, note=None, partition=0):
+async def await_commit(config, offset, metadata=None, partition=0):
     async def is_there():
         commit = await committed(config, partition)
-        return commit and commit.offset == offset and note in (None, commit.metadata)
+        return commit and commit.offset == offset and metadata in (None, commit.metadata)
 
     await eventually(is_there)

@@ -25,5 +25,5 @@ class Tracer:
 
 
 def trace_in_place_of_graphs(monkeypatch):
-    monkeypatch.setattr(graphs, "Recorder", Tracer)
+    monkeypatch.setattr(graphs, "GraphRecorder", Tracer)
     monkeypatch.setattr(packed, "compile_for_recording", lambda layers: None)

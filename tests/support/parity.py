@@ -4,18 +4,18 @@ import functools
 
 import pytest
 
+from benchmarks.texts import PASSAGES, QUERY
 from rerankq.engines.parity import TOLERANCE
-from tests.support.helpers import question
-from tests.support.texts import PASSAGES, QUERY
+from tests.support.helpers import make_query
 
-# Two queries take turns, so that no prompt can pass by using its neighbour's head.
+# Two queries take turns, so that no prompt can pass by using its neighbour's prefix.
 PAIRS = [(query, passage) for passage in PASSAGES for query in (QUERY, "Trains")]
 
 
 def prompts_for(scorer, pairs):
-    prompter = scorer.prompter
+    builder = scorer.builder
     return [
-        prompter.prompts(prompter.frame(question(query)), [passage], scorer.reading)[0][0][0]
+        builder.prompts(builder.frame(make_query(query)), [passage], scorer.output)[0][0][0]
         for query, passage in pairs
     ]
 

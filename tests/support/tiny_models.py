@@ -4,9 +4,10 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from rerankq.config.models import DEFAULT_MODEL as MINILM
-from rerankq.models.profiles import PROFILES
+from rerankq.backends.profiles import PROFILES
+from rerankq.config import DEFAULT_MODEL
 
+MINILM = DEFAULT_MODEL
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAN_T5 = "google/flan-t5-small"
 MULTILINGUAL = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"

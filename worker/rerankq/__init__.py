@@ -4,12 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rerankq.blocking import BlockingRerankClient
-    from rerankq.client import RerankClient
     from rerankq.config import Config
-    from rerankq.errors import RerankqError, RerankTimeoutError
-    from rerankq.messages import Request, Result
     from rerankq.reranker import Reranker
+    from rerankq_client import (
+        BlockingRerankClient,
+        Request,
+        RerankClient,
+        RerankqError,
+        RerankTimeoutError,
+        Result,
+    )
 
 __all__ = [
     "BlockingRerankClient",
@@ -22,20 +26,11 @@ __all__ = [
     "Result",
 ]
 
-_MODULES = {
-    "BlockingRerankClient": "blocking",
-    "Config": "config",
-    "Request": "messages",
-    "RerankClient": "client",
-    "RerankTimeoutError": "errors",
-    "Reranker": "reranker",
-    "RerankqError": "errors",
-    "Result": "messages",
-}
+_OWN_MODULES = {"Config": "rerankq.config", "Reranker": "rerankq.reranker"}
 
 
 def __getattr__(name: str) -> object:
-    # Imported on first use, so that a program pays only for the half that it calls.
-    if name not in _MODULES:
-        raise AttributeError(f"module 'rerankq' has no attribute {name!r}")
-    return getattr(import_module(f"rerankq.{_MODULES[name]}"), name)
+    # Imported on first use, so that a program loads only the part that it calls.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_OWN_MODULES.get(name, "rerankq_client")), name)

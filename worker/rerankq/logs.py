@@ -8,6 +8,7 @@ from functools import partial
 from typing import cast
 
 import orjson
+from cachetools import TTLCache
 
 MAX_ID_CHARACTERS = 200
 
@@ -29,7 +30,7 @@ def _write(level: int, event: str, **fields: object) -> None:
 
 
 class _Log:
-    """Each takes what happened, and its details by name."""
+    """The logger. Each method takes an event, and its details as keyword arguments."""
 
     info = staticmethod(partial(_write, logging.INFO))
     warning = staticmethod(partial(_write, logging.WARNING))
@@ -38,10 +39,19 @@ class _Log:
 
 log = _Log()
 
+_logged_lately: TTLCache[str, bool] = TTLCache(maxsize=100, ttl=10)
+
+
+def log_throttled(event: str, error: Exception) -> None:
+    """Logs a warning, unless the same event was logged in the last ten seconds."""
+    if event not in _logged_lately:
+        _logged_lately[event] = True
+        log.warning(event, error=type(error).__name__)
+
 
 def log_to_stderr(level: int, **fields: str) -> None:
-    """Write readable lines to a terminal, and JSON lines to anything else. Each line has `fields`."""
-    import structlog  # Here, since it would add a fifth to the time that importing the client takes.
+    """Writes readable lines to a terminal, and JSON lines to anything else. Each line has `fields`."""
+    import structlog  # Only commands need it.
 
     renderer: structlog.typing.Processor = (
         # Quoted, so that an id cannot hold a control sequence for the terminal.
@@ -65,7 +75,7 @@ def log_to_stderr(level: int, **fields: str) -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     logging.getLogger("rerankq").setLevel(level)
-    # aiokafka logs every retry while a broker is away. rerankq reports what fails, once.
+    # aiokafka logs every retry while a broker is down. rerankq reports what fails, once.
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
 
 

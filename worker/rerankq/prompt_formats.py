@@ -1,4 +1,4 @@
-"""The shape of a profile: what a family of models must be shown, and how its answer is read."""
+"""The schema of a profile: a model family's prompts, and how its answers are read."""
 
 import re
 import string
@@ -16,6 +16,8 @@ Parts = Annotated[tuple[str, ...], BeforeValidator(lambda sent: [sent] if isinst
 
 
 class PromptFormat(BaseModel):
+    """One prompt of a profile, for one mode."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     prompt: Parts = Field(min_length=1)
@@ -42,10 +44,12 @@ class PromptFormat(BaseModel):
     """Subtracted from a pointwise logit."""
 
     @model_validator(mode="after")
-    def _has_its_placeholders(self) -> Self:
+    def _check_placeholders(self) -> Self:
         whole = "".join(self.prompt)
-        once = [(whole, "{passages}"), (self.passage, "{label}")] if self.passage else []
-        for text, placeholder in [*once, (self.passage or whole, "{document}")]:
+        required = {"{document}": whole}
+        if self.passage:
+            required = {"{passages}": whole, "{label}": self.passage, "{document}": self.passage}
+        for placeholder, text in required.items():
             if text.count(placeholder) != 1:
                 raise ValueError(f"{placeholder} must appear exactly once")
         if "{query}" not in whole:
@@ -58,10 +62,15 @@ class PromptFormat(BaseModel):
     def takes_instruction(self) -> bool:
         return any("{instruction}" in part for part in self.prompt)
 
+    @property
+    def min_passages(self) -> int:
+        return 2 if self.passage else 1
+
     def labels_for(self, count: int) -> list[str]:
         if self.labels == "letters":
             return list(string.ascii_uppercase[:count])
-        return [str(number + (self.labels == "numbers")) for number in range(count)]
+        first = 1 if self.labels == "numbers" else 0
+        return [str(first + number) for number in range(count)]
 
     def parts_for(self, count: int, *, with_instruction: bool) -> list[str]:
         """The prompt for `count` passages, in which only users' text remains to be filled in."""
@@ -77,12 +86,14 @@ class PromptFormat(BaseModel):
 
 
 class Profile(BaseModel):
+    """A model family's prompts."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     kind: Literal["classifier", "causal", "seq2seq"] = "causal"
     context_tokens: PositiveInt | None = None
     listwise_readout: Readout = "text"
-    """The one that a stage gets without asking."""
+    """The default for a listwise stage."""
     pointwise: PromptFormat | None = None
     pointwise_text: PromptFormat | None = None
     """Asks for a decimal, from a server that gives no log-probabilities."""
@@ -92,7 +103,7 @@ class Profile(BaseModel):
     setwise: PromptFormat | None = None
 
     @model_validator(mode="after")
-    def _suits_its_modes(self) -> Self:
+    def _check_modes(self) -> Self:
         if not self.formats:
             raise ValueError("a profile needs a prompt for at least one mode")
         for single in filter(None, (self.pointwise, self.pointwise_text)):
@@ -115,4 +126,7 @@ class Profile(BaseModel):
                 return self.pointwise if readout == "logits" else self.pointwise_text
             case "listwise":
                 return self.listwise_logits if readout == "logits" else self.listwise
-        return self.pairwise if mode == "pairwise" else self.setwise
+            case "pairwise":
+                return self.pairwise
+            case "setwise":
+                return self.setwise

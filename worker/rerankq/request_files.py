@@ -1,7 +1,8 @@
-"""Reads requests from JSON Lines (plain or .gz), a JSON object or array, or standard input."""
+"""Reads requests from a file or standard input: JSON Lines, a JSON array, or pretty-printed objects."""
 
 import contextlib
 import gzip
+import json
 import re
 import sys
 import zlib
@@ -11,21 +12,29 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO
 
-from rerankq.decoding import Limits, decode
-from rerankq.errors import RerankqError
-from rerankq.messages import Request, Result
+from rerankq.codecs import decode
+from rerankq_client.errors import RerankqError
+from rerankq_client.messages import Request, Result
+from rerankq_client.settings import Limits
 
-Line = tuple[int, bytes]
+# Each syntax error in an array or a pretty-printed file takes time in proportion to the file.
+MAX_SYNTAX_ERRORS = 100
 
-_STRING_OR_MARK = re.compile(rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?|[][{},]|[^][{},"\s]+')
 _OPENS_ARRAY = re.compile(rb"\s*\[\s*(\{|$|\]\s*$)")
 _OPENS_REQUEST = re.compile(rb'\{.*"query"')
 _ENDS_MID_VALUE = re.compile(rb"[{\[,:]\s*$")
+_VALUE_START = re.compile(r"[^\s,]")
+_OBJECT_START = re.compile(r'\{\s*"')
+_PARSER = json.JSONDecoder(strict=False)
+
+NumberedBytes = tuple[int, bytes]
+"""A line, or a request's JSON, after the number of the line on which it starts."""
 
 
-def open_requests(file: str) -> IO[bytes] | gzip.GzipFile:
+def open_input(file: str) -> IO[bytes] | gzip.GzipFile:
+    """Opens a plain file, a `.gz` file, or standard input for "-"."""
     if file == "-":
-        # Unbuffered by Python's own stdin, whose lock a blocked reader would hold at exit.
+        # Not Python's own stdin, whose lock a blocked reader would hold at exit.
         return open(sys.stdin.fileno(), "rb", closefd=False)
     try:
         return gzip.open(file) if file.lower().endswith(".gz") else Path(file).open("rb")
@@ -34,71 +43,83 @@ def open_requests(file: str) -> IO[bytes] | gzip.GzipFile:
 
 
 def read_requests(stream: IO[bytes] | gzip.GzipFile, limits: Limits) -> Iterator[Request | Result]:
-    """Yield each request as soon as it is read, or the error result that stands in for it. Blocks."""
+    """Yields each request, or the error result in its place. JSON Lines are streamed. Blocks."""
     default_id = 0
     try:
         with contextlib.closing(stream):
-            for number, raw in _records(stream):
-                # The line number, counted on where several requests share a line.
-                default_id = max(number, default_id + 1)
+            for line_number, raw in _split(stream):
+                # Requests that share a line get consecutive ids.
+                default_id = max(line_number, default_id + 1)
                 decoded = decode(raw, default_id, limits)
                 if isinstance(decoded, Result) and decoded.error:
-                    decoded.error.message = f"line {number}: {decoded.error.message}"
+                    decoded.error.message = f"line {line_number}: {decoded.error.message}"
                 yield decoded
     except (OSError, EOFError, zlib.error) as error:
         raise RerankqError(f"cannot read the requests: {error}") from error
 
 
-def _records(stream: Iterable[bytes]) -> Iterator[Line]:
-    numbered = ((number, line.removeprefix(BOM_UTF8)) for number, line in enumerate(stream, start=1))
-    lines = ((number, line) for number, line in numbered if line.strip())
-    if not (head := list(islice(lines, 1))):
+def _split(stream: Iterable[bytes]) -> Iterator[NumberedBytes]:
+    """Tells the layout from the first lines, and yields each request's JSON."""
+    lines = ((number, line.removeprefix(BOM_UTF8)) for number, line in enumerate(stream, start=1))
+    filled_lines = ((number, line) for number, line in lines if line.strip())
+    head = list(islice(filled_lines, 1))
+    if not head:
         return
-    first = head[0][1]
+    first_number, first = head[0]
     if first.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
         raise RerankqError("the requests are in UTF-16; save them as UTF-8")
     is_array = bool(_OPENS_ARRAY.match(first))
     if not is_array and _ENDS_MID_VALUE.search(first):
-        # Either a value that goes on, or a broken line followed by a request of its own.
-        head += islice(lines, 1)
-    if is_array or (len(head) > 1 and not _OPENS_REQUEST.match(head[1][1])):
-        yield from _spread_values(chain(head, lines), in_array=is_array)
+        # Either a value that continues, or a broken line that is followed by another request.
+        head += islice(filled_lines, 1)
+    last_number, last = head[-1]
+    if is_array or (len(head) > 1 and not _OPENS_REQUEST.match(last)):
+        start = first + b"\n" * (last_number - first_number - 1) + last if len(head) > 1 else first
+        data = b"\n" * (first_number - 1) + start + b"".join(line for _, line in lines)
+        yield from _split_values(data.decode(errors="surrogateescape").rstrip(), is_array=is_array)
     else:
-        yield from chain(head, lines)
+        yield from chain(head, filled_lines)
 
 
-def _spread_values(lines: Iterable[Line], *, in_array: bool) -> Iterator[Line]:
-    """Find where each request of a pretty-printed file or an array starts and ends.
-
-    Only brackets are counted, so that each request is parsed on its own and a bad one spoils no other.
-    """
-    depth = -1 if in_array else 0
-    parts: list[bytes] = []
-    starts_on = column = 0
-    for number, line in lines:
-        start = 0
-        if (
-            depth == 1
-            and line[: column + 1].lstrip().startswith(b"{")
-            and not parts[-1].rstrip().endswith(b":")
-        ):
-            # Only a key could stand here, so a bracket was left open and this is the next request.
-            yield starts_on, b"".join(parts)
-            depth, parts = 0, []
-        for token in _STRING_OR_MARK.finditer(line):
-            mark, was_outside = token[0], depth <= 0
-            depth += (mark in (b"{", b"[")) - (mark in (b"}", b"]"))
-            if was_outside and (mark in (b",", b"]") or (mark == b"[" and depth <= 0)):
-                continue
-            if was_outside:
-                starts_on = number
-                start = column = token.start()
-            if depth <= 0:
-                yield starts_on, b"".join([*parts, line[start : token.end()]])
-                depth, parts = 0, []
-        if depth > 0:
-            parts.append(line[start:])
-    if parts:
-        yield starts_on, b"".join(parts)
-    elif in_array and depth == 0:
+def _split_values(text: str, *, is_array: bool) -> Iterator[NumberedBytes]:
+    """Finds where each request starts and ends, so that each is validated alone."""
+    end, line_number, counted_to, syntax_errors = 0, 1, 0, 0
+    is_in_array = False
+    while found := _VALUE_START.search(text, end):
+        start = found.start()
+        if is_array and found[0] == ("]" if is_in_array else "["):
+            is_in_array, end = not is_in_array, found.end()
+            continue
+        line_number, counted_to = line_number + text.count("\n", counted_to, start), start
+        try:
+            _, end = _PARSER.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            syntax_errors += 1
+            if syntax_errors > MAX_SYNTAX_ERRORS:
+                message = f"line {line_number}: the file has over {MAX_SYNTAX_ERRORS} syntax errors"
+                raise RerankqError(message) from None
+            end = _next_request(text, start, error_at=getattr(error, "pos", start))
+            if end == len(text):
+                is_in_array = False  # The closing bracket may be in what was skipped.
+        yield line_number, text[start:end].encode(errors="surrogateescape")
+    if is_in_array:
         raise RerankqError("the array of requests has no closing bracket: is the file cut short?")
+
+
+def _next_request(text: str, start: int, error_at: int) -> int:
+    """Where the next request begins, after one at `start` that has a syntax error."""
+    line_start = text[max(text.rfind("\n", 0, start), 0) : start]
+    position = start + 1
+    while found := _OBJECT_START.search(text, position):
+        if line_start.isspace() and text.endswith(line_start, 0, found.start()):
+            return found.start()  # It is indented as the broken one is.
+        try:
+            fields, position = _PARSER.raw_decode(text, found.start())
+        except (ValueError, RecursionError):
+            if found.start() >= error_at:
+                return found.start()  # It has a syntax error of its own.
+            position = found.start() + 1
+        else:
+            if "query" in fields and fields.keys() & {"documents", "candidates"}:
+                return found.start()
+    return len(text)

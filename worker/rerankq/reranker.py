@@ -1,34 +1,77 @@
-"""Ranks in this process. `rank` and the worker are built on it."""
+"""The in-process reranker, on which every front end is built, and the wiring of pipelines to models."""
 
-import functools
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
-from rerankq.config import Config, PipelineConfig
-from rerankq.config.loading import load_config
-from rerankq.extras import needing_extra
+from rerankq.backends.base import Backend, naming_model
+from rerankq.cache import CachedScorer, ScoreCache, open_cache
+from rerankq.concurrency import for_each
+from rerankq.config import (
+    ChatModelConfig,
+    Config,
+    ListwiseConfig,
+    ModelConfig,
+    PairwiseConfig,
+    PipelineConfig,
+    PointwiseConfig,
+    SetwiseConfig,
+    StageConfig,
+    load_config,
+)
 from rerankq.logs import log, request_id, without_message
-from rerankq.messages import Request, Result, build_request
-from rerankq.pipelines import open_pipelines
-from rerankq.ranking.cascade import Cascade
-from rerankq.ranking.protocol import Urgency
-from rerankq.scheduling.jobs import BatchReport
-from rerankq.scheduling.scheduler import Schedulers
+from rerankq.ranking.calibration import calibration_fingerprints, load_calibration
+from rerankq.ranking.listwise import Listwise
+from rerankq.ranking.pairwise import Pairwise, Setwise
+from rerankq.ranking.pipeline import Pipeline, Stage
+from rerankq.ranking.pointwise import Pointwise
+from rerankq.ranking.types import Priority, RankingMethod
+from rerankq.scheduler.scheduler import SchedulerPool
+from rerankq.scheduler.types import BatchReport
+from rerankq_client.errors import needing_extra
+from rerankq_client.headers import Headers
+from rerankq_client.messages import Request, Result, build_request, too_many_documents
+
+if TYPE_CHECKING:
+    from rerankq.engines.registry import EngineFactory
 
 # The margin for delivering a result never takes more than this share of a deadline.
 MAX_MARGIN_SHARE = 0.25
-# Building and writing out a huge result takes time that its deadline must cover.
+# Building and serializing a huge result takes time that its deadline must cover.
 RESULT_SECONDS_PER_DOCUMENT = 15e-6
+ARROW_ROWS_IN_FLIGHT = 64
+
+
+class Ranker(Protocol):
+    """What a front end, such as the Kafka worker, needs of a `Reranker`."""
+
+    async def submit(self, request: Request, *, sent_at: float, bulk: bool, margin_ms: float) -> Result:
+        """Raises only `DeviceError`, and may be cancelled."""
+
+
+@dataclass(frozen=True, slots=True)
+class CompletedRequest:
+    """What a front end reports to monitoring once a result has been delivered."""
+
+    request: Request | None
+    """None if the message held no valid request."""
+    result: Result
+    headers: Headers
+    """The request's headers, which may continue a trace."""
+    bulk: bool
+    sent_at: float
+    """The request's timestamp, in Unix time."""
 
 
 class Reranker:
-    """Loads its models on entering `async with`. Concurrent calls share forward passes.
+    """An in-process reranker, which loads its models on entering `async with`. Calls share forward passes.
 
-    `config` is a `Config` or the path of a TOML file; `model` is as `--model`. `on_batch` is told of each
-    forward pass, on the event loop.
+    `config` is a `Config` or the path of a TOML file, and `model` is as `--model`.
+    `tune_process` lets engines change settings of the whole process for speed, as the commands do.
+    `on_batch` is called on the event loop after each forward pass. `engines` replaces the table of engines.
     """
 
     def __init__(
@@ -36,17 +79,32 @@ class Reranker:
         config: Config | Path | str | None = None,
         *,
         model: str | None = None,
+        tune_process: bool = False,
         on_batch: Callable[[BatchReport], None] | None = None,
+        engines: "Sequence[EngineFactory] | None" = None,
     ) -> None:
         self.config = load_config(config, model=model)
-        self.pipelines: dict[str, Cascade] = {}
-        self._schedulers = Schedulers(on_batch)
+        self.pipelines: dict[str, Pipeline] = {}
+        self._tune_process = tune_process
+        self._engines = engines
+        self._schedulers = SchedulerPool(on_batch)
         self._resources = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
+        config = self.config
         async with AsyncExitStack() as resources:
             resources.push_async_callback(self._schedulers.close)
-            self.pipelines = await open_pipelines(self.config, self._schedulers, resources)
+            cache = await open_cache(config.cache, resources)
+            backends = {
+                name: await self._open_backend(config.models[name], resources)
+                for name in config.models_in_use
+            }
+            self.pipelines = {
+                name: Pipeline(
+                    pipeline, [await _build_stage(stage, backends, cache) for stage in pipeline.stages]
+                )
+                for name, pipeline in config.pipelines.items()
+            }
             self._resources = resources.pop_all()
         return self
 
@@ -55,29 +113,19 @@ class Reranker:
         await self._resources.aclose()
 
     async def watch(self) -> None:
-        """Raise `DeviceError` once a device is lost or stuck. Never returns."""
+        """Raises `DeviceError` once a device is lost or stuck. Never returns."""
         await self._schedulers.health.watch()
 
     async def rerank(
         self, query: str, documents: Sequence[str | dict[str, Any] | None], **options: Any
     ) -> Result:
-        """Rank `documents`. The options are a request's other fields, such as `top_n` and `deadline_ms`."""
+        """Ranks `documents`. The options are a request's other fields, such as `top_n` and `deadline_ms`."""
         return await self.submit(build_request(query, documents, **options))
-
-    async def score_columns(self, queries: Any, candidates: Any, **options: Any) -> Any:
-        """Score an Arrow column of queries against one of lists of documents, as bulk work.
-
-        Returns a list array of relevance scores in input order, with null where there is none. Needs pyarrow.
-        """
-        with needing_extra("arrow", "score_columns"):
-            from rerankq.columns import score_columns
-
-        return await score_columns(functools.partial(self.submit, bulk=True), queries, candidates, options)
 
     async def submit(
         self, request: Request, *, sent_at: float | None = None, bulk: bool = False, margin_ms: float = 0
     ) -> Result:
-        """Answer a request. Whatever goes wrong with it is reported in the result.
+        """Answers a request. Whatever goes wrong with it is reported in the result.
 
         Its deadline counts from `sent_at` (Unix time), and ranking ends `margin_ms` before that deadline.
         Raises `DeviceError` if a device has failed, so that another process can give a better answer.
@@ -89,33 +137,122 @@ class Reranker:
                 f"there is no pipeline {request.pipeline[:80]!r}; the pipelines are {list(self.pipelines)}"
             )
             return Result.refusing(request, "unknown_pipeline", message)
-        if problem := self.config.limits.too_many_documents(len(request.documents)):
+        if problem := too_many_documents(len(request.documents), self.config.limits.max_documents):
             return Result.refusing(request, "too_large", problem)
         logged_as = request_id.set(request.id)
         try:
             result = await pipeline.rank(
-                request, _urgency(request, pipeline.config, sent_at, bulk, margin_ms)
+                request, _priority(request, pipeline.config, sent_at, bulk, margin_ms)
             )
         except Exception as error:
             log.error("ranking failed", error=without_message(error))
-            message = f"ranking failed with {type(error).__name__}; see the log"
-            result = Result.refusing(request, "internal", message)
+            result = Result.refusing(
+                request, "internal", f"ranking failed with {type(error).__name__}; see the log"
+            )
         finally:
             request_id.reset(logged_as)
         self._schedulers.health.check()
         return result
 
+    async def score_columns(self, queries: Any, candidates: Any, **options: Any) -> Any:
+        """Scores an Arrow column of queries against one of lists of documents, as bulk work.
 
-def _urgency(
+        Returns a list array of relevance scores in input order, with null where there is none. Needs pyarrow.
+        """
+        with needing_extra("arrow", "score_columns"):
+            import pyarrow as pa
+        if len(queries) != len(candidates):
+            raise ValueError(f"there are {len(queries)} queries, but {len(candidates)} lists of candidates")
+        scores: list[list[float | None] | None] = [None] * len(queries)
+
+        async def score_row(row: int) -> None:
+            if queries[row].is_valid and candidates[row].is_valid:
+                try:
+                    request = build_request(queries[row].as_py(), candidates[row].as_py(), **options)
+                    scores[row] = _scores_in_input_order(request, await self.submit(request, bulk=True))
+                except ValueError as error:
+                    raise ValueError(f"row {row}: {error}") from error
+
+        await for_each(range(len(queries)), score_row, ARROW_ROWS_IN_FLIGHT)
+        return pa.array(scores, type=pa.list_(pa.float64()))
+
+    async def _open_backend(self, model: ModelConfig, resources: AsyncExitStack) -> Backend:
+        # Each back end is imported only if it is used, since torch takes seconds to load.
+        with naming_model(model.model):
+            if isinstance(model, ChatModelConfig):
+                from rerankq.backends.remote.chat import open_chat_backend
+
+                return await open_chat_backend(model, self.config, resources)
+            from rerankq.backends.local.model import open_local_model
+
+            return await open_local_model(
+                model,
+                self.config,
+                self._schedulers,
+                resources,
+                engines=self._engines,
+                tune_process=self._tune_process,
+            )
+
+
+def effective_deadline_s(
+    request: Request, pipeline: PipelineConfig, sent_at: float, *, bulk: bool
+) -> float | None:
+    """The seconds that a request has from `sent_at`: by its own deadline, or if live by its pipeline's."""
+    allowed_s = request.seconds_allowed(sent_at)
+    if allowed_s is None and pipeline.deadline_ms is not None and not bulk:
+        return pipeline.deadline_ms / 1000
+    return allowed_s
+
+
+def _priority(
     request: Request, pipeline: PipelineConfig, sent_at: float | None, bulk: bool, margin_ms: float
-) -> Urgency:
+) -> Priority:
     now = time.time()
     sent_at = now if sent_at is None else min(sent_at, now)
     started = time.monotonic() - (now - sent_at)
-    allowed_s = request.seconds_allowed(sent_at)
-    if allowed_s is None and pipeline.deadline_ms is not None and not bulk:
-        allowed_s = pipeline.deadline_ms / 1000
+    allowed_s = effective_deadline_s(request, pipeline, sent_at, bulk=bulk)
     if allowed_s is None:
-        return Urgency(started, None, bulk)
+        return Priority(started, None, bulk)
     margin_s = margin_ms / 1000 + RESULT_SECONDS_PER_DOCUMENT * len(request.documents)
-    return Urgency(started, started + allowed_s - min(margin_s, MAX_MARGIN_SHARE * allowed_s), bulk)
+    return Priority(started, started + allowed_s - min(margin_s, MAX_MARGIN_SHARE * allowed_s), bulk)
+
+
+def _scores_in_input_order(request: Request, result: Result) -> list[float | None]:
+    if result.error:
+        raise ValueError(result.error.message)
+    found = {ranked.index: ranked.relevance_score for ranked in result.results}
+    return [found.get(index) for index in range(len(request.documents))]
+
+
+# From settings to stages
+
+
+async def _build_stage(stage: StageConfig, backends: dict[str, Backend], cache: ScoreCache | None) -> Stage:
+    methods: list[RankingMethod] = []
+    calibration = None
+    for backend in (backends[name] for name in stage.models):
+        with naming_model(backend.config.model, f" in the {stage.mode} stage {stage.name!r}"):
+            method = build_method(stage, backend)
+            if backend.config.self_check:
+                await method.self_check()
+            if isinstance(stage, PointwiseConfig) and stage.calibration:
+                fingerprints = calibration_fingerprints(stage, method.model.info.calibration_fingerprints)
+                calibration = load_calibration(stage.calibration, fingerprints)
+        # The cache is added only now, so that it cannot answer the self-check for the model.
+        if cache and isinstance(method, Pointwise) and (fingerprint := method.model.info.fingerprint):
+            method = replace(method, model=CachedScorer(method.model, fingerprint, cache))
+        methods.append(method)
+    return Stage(stage, methods, calibration)
+
+
+def build_method(stage: StageConfig, backend: Backend) -> RankingMethod:
+    match stage:
+        case PointwiseConfig():
+            return Pointwise(backend.scorer(stage), stage)
+        case ListwiseConfig():
+            return Listwise(backend.judge(stage), stage)
+        case PairwiseConfig():
+            return Pairwise(backend.judge(stage), stage)
+        case SetwiseConfig():
+            return Setwise(backend.judge(stage), stage)

@@ -7,9 +7,9 @@ from typing import Any
 
 import orjson
 
-from rerankq.config import KafkaConfig
-from rerankq.kafka import headers
-from rerankq.messages import SPELLINGS, Request, Result
+from rerankq_client import headers
+from rerankq_client.messages import SPELLINGS, Request, Result
+from rerankq_client.settings import KafkaConfig
 
 DIALECT = "http://json-schema.org/draft-07/schema#"
 CONTRACT_VERSION = "1"

@@ -1,4 +1,4 @@
-"""Files that one release writes and every later one must open."""
+"""The base of the versioned JSON formats that users keep, which every later release must open."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -6,11 +6,11 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from rerankq.errors import RerankqError
+from rerankq_client.errors import RerankqError, describe_problem
 
 
-class Stored(BaseModel):
-    """A later release may add fields. One that changes a field's meaning raises `version`."""
+class StoredFormat(BaseModel):
+    """A versioned format. A later release may add fields, but raises `version` to change a meaning."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
@@ -25,7 +25,7 @@ class Stored(BaseModel):
             problem = error.errors()[0]
         if problem["loc"] == ("version",):
             raise ValueError("its version is unknown to this release of rerankq")
-        raise ValueError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": "))
+        raise ValueError(describe_problem(problem))
 
     @classmethod
     def read(cls, path: Path) -> Self:

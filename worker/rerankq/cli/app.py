@@ -1,15 +1,15 @@
-"""The commands. Each imports its machinery only when it runs, so that `--help` is instant."""
+"""The commands. Each imports what it needs only when it runs, so that `--help` is quick."""
 
-import os
-import sys
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rerankq.cli import load, offline
-from rerankq.cli.options import ConfigFile, File, Model, Servers
-from rerankq.errors import DeviceError, RerankqError
+from rerankq.cli import offline
+from rerankq.cli.options import AsJson, ConfigFile, ModelName, RequestFile, Servers
+from rerankq_client.errors import ConfigError, RerankqError
 
 app = typer.Typer(
     help="Rerank search results from Kafka.",
@@ -20,25 +20,27 @@ app = typer.Typer(
 
 
 @app.command()
-def demo(config: ConfigFile = None, model: Model = None) -> None:
+def demo(config: ConfigFile = None, model: ModelName = None) -> None:
     """Start a local Kafka and a worker, rank a small sample, and clean up."""
     from rerankq.cli.demo import run_demo
-    from rerankq.cli.process import run
-    from rerankq.config.loading import load_config
+    from rerankq.cli.process import run_command
+    from rerankq.config import load_config
 
-    run(run_demo(load_config(config, model=model)))
+    run_command(run_demo(load_config(config, model=model)))
 
 
 @app.command()
 def broker(
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 9092,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="Port to listen on. 0 picks a free one.")
+    ] = 9092,
     folder: Annotated[
-        Path | None, typer.Option("--dir", help="Where topics are kept; else in your user data folder.")
+        Path | None, typer.Option("--dir", help="Folder for its data. Default: in your user data folder.")
     ] = None,
 ) -> None:
     """Run a single-node Apache Kafka on loopback, until interrupted."""
     from rerankq.cli.process import run_service
-    from rerankq.cli.services import run_broker
+    from rerankq.dev_broker import run_broker
 
     run_service(lambda stop: run_broker(port, folder, stop))
 
@@ -46,87 +48,121 @@ def broker(
 @app.command()
 def serve(
     config: ConfigFile = None,
-    model: Model = None,
+    model: ModelName = None,
     bootstrap_servers: Servers = None,
     http_port: Annotated[
         int | None,
         typer.Option(
-            envvar="RERANKQ_HTTP_PORT", min=1, max=65535, help="Serve /healthz, /readyz and /metrics."
+            envvar="RERANKQ_HTTP_PORT", min=1, max=65535, help="Port for /healthz, /readyz and /metrics."
         ),
     ] = None,
     gpus: Annotated[
-        str | None, typer.Option(envvar="RERANKQ_GPUS", help="Run a worker on each of these: all, or 0,2.")
+        str | None,
+        typer.Option(
+            envvar="RERANKQ_GPUS", help="GPUs to run one worker on each: all, or a list such as 0,2."
+        ),
     ] = None,
     processes: Annotated[
-        int | None, typer.Option(envvar="RERANKQ_PROCESSES", min=1, help="Run this many workers on the CPU.")
+        int | None,
+        typer.Option(envvar="RERANKQ_PROCESSES", min=1, help="Number of workers to run on the CPU."),
     ] = None,
 ) -> None:
-    """Run a worker: rank the requests in Kafka, until interrupted."""
+    """Run a worker, which ranks the requests in Kafka until interrupted."""
     from rerankq.cli.process import run_service
-    from rerankq.cli.services import run_workers
-    from rerankq.config.loading import load_config
+    from rerankq.config import load_config
+    from rerankq.server.app import WorkerService
+    from rerankq.server.supervisor import Supervisor, choose_gpus
 
     settings = load_config(config, model=model, bootstrap_servers=bootstrap_servers, http_port=http_port)
-    run_service(lambda stop: run_workers(settings, gpus, processes, stop))
+    if gpus is not None and processes:
+        raise ConfigError("--gpus runs one process for each GPU, so it does not go with --processes")
+    if gpus is not None:
+        run_service(Supervisor(settings, choose_gpus(gpus)).run)
+    elif processes:
+        run_service(Supervisor(settings, dict.fromkeys(range(processes))).run)
+    else:
+        run_service(lambda stop: WorkerService(settings).run(stop))
 
 
 @app.command(hidden=True)
 def supervised() -> None:
-    """Run one of the workers of `serve --gpus`."""
+    """Run one of the workers of `serve --gpus` or `--processes`."""
     from rerankq.cli.process import run_service
-    from rerankq.cli.services import run_supervised
-    from rerankq.serving.child import Orders
+    from rerankq.server.supervisor import WorkerArgs
 
-    orders = Orders.receive()
-    run_service(lambda stop: run_supervised(orders, stop), worker=orders.name)
+    arguments = WorkerArgs.receive()
+    run_service(arguments.run, worker=arguments.name)
 
 
 @app.command()
 def send(
-    file: File,
+    file: RequestFile,
     config: ConfigFile = None,
     bootstrap_servers: Servers = None,
     bulk: Annotated[bool, typer.Option("--bulk", help="Use the bulk topics.")] = False,
-    timeout: Annotated[
-        float, typer.Option(min=0, help="Give up after this many seconds with no result.")
-    ] = 120,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds without any result before giving up.")] = 120,
 ) -> None:
-    """Send requests through Kafka and print their results, in input order."""
-    from rerankq.cli.batch import send_file
-    from rerankq.cli.process import run
-    from rerankq.config.loading import load_config
+    """Send requests through Kafka, and print their results in input order."""
+    from rerankq.cli.files import send_file
+    from rerankq.cli.process import run_command
+    from rerankq.config import load_config
 
-    all_ok = run(send_file(file, load_config(config, bootstrap_servers=bootstrap_servers), bulk, timeout))
-    raise typer.Exit(0 if all_ok else 1)
+    settings = load_config(config, bootstrap_servers=bootstrap_servers)
+    raise typer.Exit(run_command(send_file(file, settings, bulk, timeout)))
 
 
 @app.command()
-def rank(file: File, config: ConfigFile = None, model: Model = None) -> None:
+def rank(file: RequestFile, config: ConfigFile = None, model: ModelName = None) -> None:
     """Rank requests in this process, with no broker, and print their results in input order."""
-    from rerankq.cli.batch import rank_file
-    from rerankq.cli.process import run
-    from rerankq.config.loading import load_config
+    from rerankq.cli.files import rank_file
+    from rerankq.cli.process import run_command
+    from rerankq.config import load_config
 
-    all_ok = run(rank_file(file, load_config(config, model=model)))
-    raise typer.Exit(0 if all_ok else 1)
+    raise typer.Exit(run_command(rank_file(file, load_config(config, model=model))))
 
 
-app.add_typer(load.commands)
+def _positive(number: float | None) -> float | None:
+    if number is not None and not 0 < number < math.inf:
+        raise typer.BadParameter("should be a number above 0")
+    return number
+
+
+@app.command()
+def load(
+    file: RequestFile,
+    rate: Annotated[float, typer.Option(callback=_positive, help="Requests per second.")],
+    deadline_ms: Annotated[
+        float | None,
+        typer.Option(
+            callback=_positive, help="Search, from --rate, for the highest rate that meets this deadline."
+        ),
+    ] = None,
+    seconds: Annotated[float, typer.Option(callback=_positive, help="Duration of each trial.")] = 10,
+    trials: Annotated[int, typer.Option(min=1, help="Maximum number of trials in the search.")] = 8,
+    allow_cache: Annotated[
+        bool, typer.Option("--allow-cache", help="Repeat queries exactly, so that they can hit the cache.")
+    ] = False,
+    as_json: AsJson = False,
+    config: ConfigFile = None,
+    bootstrap_servers: Servers = None,
+) -> None:
+    """Load-test running workers at a fixed rate, and report throughput and latency."""
+    from rerankq.cli.process import run_command
+    from rerankq.loadtest import LoadTest, print_trials, read_sample
+    from rerankq_client import RerankClient
+
+    client = RerankClient(bootstrap_servers, config=config)
+    test = LoadTest(client, read_sample(file, client.config.limits), seconds, deadline_ms, allow_cache)
+    print_trials(run_command(test.run(rate, trials)), deadline_ms, as_json=as_json)
+
+
 app.add_typer(offline.commands)
 
 
-def main() -> None:
+def main(command: Callable[[], object] = app) -> None:
     try:
-        try:
-            app()
-        except* RerankqError as errors:
-            raise _first(errors.subgroup(DeviceError) or errors) from None
-    except RerankqError as error:
-        print(f"rerankq: {error}", file=sys.stderr, flush=True)
-        if isinstance(error, DeviceError):
-            os._exit(3)  # An ordinary exit would wait for the thread of a stuck forward pass.
-        sys.exit(2)
+        command()
+    except* RerankqError as errors:
+        from rerankq.cli.process import exit_with_error
 
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+        exit_with_error(errors)

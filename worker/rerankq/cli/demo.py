@@ -5,23 +5,24 @@ import tempfile
 from importlib.resources import files
 from pathlib import Path
 
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rerankq.client import RerankClient
-from rerankq.config import Config, KafkaConfig
-from rerankq.errors import RerankqError
-from rerankq.kafka.local.broker import LocalBroker
+from rerankq.config import Config
+from rerankq.console import open_console
+from rerankq.dev_broker import LocalBroker
 from rerankq.kafka.worker import Worker
-from rerankq.messages import Request, Result, document_text
 from rerankq.reranker import Reranker
+from rerankq_client.client import RerankClient
+from rerankq_client.errors import RerankqError
+from rerankq_client.messages import Request, Result, document_text
+from rerankq_client.settings import KafkaConfig
 
 
 async def run_demo(config: Config) -> None:
     lines = (files(__package__) / "sample.jsonl").read_bytes().splitlines()
     requests = [Request.model_validate_json(line) for line in lines]
-    notes = Console(stderr=True, highlight=False, markup=False)
+    notes = open_console(stderr=True)
     notes.print("Starting Apache Kafka")
     with tempfile.TemporaryDirectory(prefix="rerankq-demo-") as folder:
         async with LocalBroker(Path(folder)) as broker:
@@ -29,10 +30,10 @@ async def run_demo(config: Config) -> None:
             notes.print(
                 f"Starting a worker with {', '.join(config.models[m].model for m in config.models_in_use)}"
             )
-            async with Reranker(config) as reranker:
+            async with Reranker(config, tune_process=True) as reranker:
                 results = await _round_trip(config, reranker, requests)
 
-    console = Console(highlight=False, markup=False)
+    console = open_console()
     for request, result in zip(requests, results, strict=True):
         if result.error:
             raise RerankqError(result.error.message)

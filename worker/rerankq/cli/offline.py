@@ -1,4 +1,4 @@
-"""`eval`, `calibrate` and `distill`. Each imports its machinery only when it runs."""
+"""`eval`, `calibrate` and `distill`. Each imports what it needs only when it runs."""
 
 import logging
 import signal
@@ -8,53 +8,59 @@ from typing import TYPE_CHECKING, Annotated, Literal, NoReturn, Protocol
 
 import typer
 
-from rerankq.cli import offline_options as shared
-from rerankq.cli.options import ConfigFile, Model, Servers
-from rerankq.extras import needing_extra
+from rerankq.cli import options
+from rerankq.cli.options import ConfigFile, ModelName, Servers
+from rerankq_client.errors import needing_extra
 
 if TYPE_CHECKING:
     from rerankq.config import Config
-    from rerankq.offline.running.session import Session
+    from rerankq.offline.runner import Session
 
 commands = typer.Typer()
 
-gate, training = shared.in_panel("Regression gate"), shared.in_panel("Training")
+gate, training = options.option_in("Regression gate"), options.option_in("Training")
 
 
 @commands.command("eval")
 def evaluate(
-    file: shared.Requests,
-    qrels: shared.Qrels,
+    file: options.DatasetFile,
+    qrels: options.QrelsFile,
     config: ConfigFile = None,
-    model: Model = None,
-    pipeline: Annotated[list[str] | None, typer.Option(help="Only this one. May be repeated.")] = None,
-    k: Annotated[
-        int | None, typer.Option("--k", min=1, help="Results that the generator reads; else top_n, else 5.")
+    model: ModelName = None,
+    pipeline: Annotated[
+        list[str] | None, typer.Option(help="Pipeline to evaluate. May be repeated. Default: all.")
     ] = None,
-    probe_queries: Annotated[int, typer.Option(min=0, help="Queries to try each probe on.")] = 20,
-    as_json: shared.AsJson = False,
-    report: Annotated[Path | None, typer.Option(help="Write an HTML page.")] = None,
+    k: Annotated[
+        int | None, typer.Option("--k", min=1, help="K for hit@K. Default: the usual top_n, or 5.")
+    ] = None,
+    probe_queries: Annotated[
+        int, typer.Option(min=0, help="Number of queries for each robustness probe.")
+    ] = 20,
+    as_json: options.AsJson = False,
+    report: Annotated[Path | None, typer.Option(help="Write an HTML report to this file.")] = None,
     runs: Annotated[Path | None, typer.Option(help="Write TREC runs into this folder.")] = None,
-    save_baseline: Annotated[Path | None, gate("Save the results, to compare with later.")] = None,
-    baseline: Annotated[Path | None, gate("Exit 4 on drift from this. Implies --fresh.")] = None,
-    tolerance: Annotated[float, gate("The drift allowed in metrics and scores.", min=0)] = 0.01,
-    probe_tolerance: Annotated[float, gate("The drift allowed in probes.", min=0)] = 0.05,
-    corpus: shared.Corpus = None,
-    queries: shared.Queries = None,
-    pool: shared.Pool = None,
-    limit: shared.Limit = None,
-    min_grade: shared.MinGrade = 1,
-    store: shared.Store = None,
-    fresh: shared.Fresh = False,
-    deadlines: shared.Deadlines = False,
-    concurrency: shared.Concurrency = 1,
+    save_baseline: Annotated[Path | None, gate("Save the results to this baseline file.")] = None,
+    baseline: Annotated[
+        Path | None, gate("Compare with this baseline, and fail on drift. Implies --fresh.")
+    ] = None,
+    tolerance: Annotated[float, gate("Drift allowed in metrics and scores.", min=0)] = 0.01,
+    probe_tolerance: Annotated[float, gate("Drift allowed in probes.", min=0)] = 0.05,
+    corpus: options.Corpus = None,
+    queries: options.Queries = None,
+    pool: options.Pool = None,
+    limit: options.Limit = None,
+    min_grade: options.MinGrade = 1,
+    store: options.StoreFile = None,
+    fresh: options.Fresh = False,
+    deadlines: options.Deadlines = False,
+    concurrency: options.Concurrency = 1,
 ) -> None:
     """Measure the quality, cost and robustness of pipelines on judged queries."""
     with _starting("eval", extra="eval"):
-        from rerankq.offline.evaluation.command import EvalCommand
-    from rerankq.config.loading import load_config
-    from rerankq.offline.evaluation.gate import Tolerances
-    from rerankq.offline.inputs.collection import JudgedSource, Source
+        from rerankq.offline.evaluate import EvalCommand
+    from rerankq.config import load_config
+    from rerankq.offline.baseline import Tolerances
+    from rerankq.offline.datasets import JudgedSource, Source
 
     command = EvalCommand(
         source=JudgedSource(Source(file, corpus, queries, pool, limit), qrels, min_grade),
@@ -74,36 +80,46 @@ def evaluate(
 
 @commands.command()
 def calibrate(
-    file: shared.Requests,
-    qrels: shared.Qrels,
+    file: options.DatasetFile,
+    qrels: options.QrelsFile,
     config: ConfigFile = None,
-    model: Model = None,
-    pipeline: Annotated[str, typer.Option(help="The pipeline that has the stage.")] = "default",
-    stage: Annotated[str | None, typer.Option(help="Else the last pointwise one.")] = None,
-    precision: Annotated[float | None, typer.Option(min=0, max=1, help="Fit a floor for this.")] = None,
-    recall: Annotated[float | None, typer.Option(min=0, max=1, help="Or for this.")] = None,
-    out: Annotated[Path, typer.Option(help="The file to write.")] = Path("calibration.json"),
-    as_json: shared.AsJson = False,
-    corpus: shared.Corpus = None,
-    queries: shared.Queries = None,
-    pool: shared.Pool = None,
-    limit: shared.Limit = None,
-    min_grade: shared.MinGrade = 1,
-    store: shared.Store = None,
-    fresh: shared.Fresh = False,
-    deadlines: shared.Deadlines = False,
-    concurrency: shared.Concurrency = 1,
+    model: ModelName = None,
+    pipeline: Annotated[str, typer.Option(help="Pipeline that has the stage.")] = "default",
+    stage: Annotated[
+        str | None, typer.Option(help="Stage to calibrate. Default: the last pointwise one.")
+    ] = None,
+    precision: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Fit a score threshold for this precision.")
+    ] = None,
+    recall: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Fit a score threshold for this recall.")
+    ] = None,
+    out: Annotated[Path, typer.Option(help="File to write.")] = Path("calibration.json"),
+    as_json: options.AsJson = False,
+    corpus: options.Corpus = None,
+    queries: options.Queries = None,
+    pool: options.Pool = None,
+    limit: options.Limit = None,
+    min_grade: options.MinGrade = 1,
+    store: options.StoreFile = None,
+    fresh: options.Fresh = False,
+    deadlines: options.Deadlines = False,
+    concurrency: options.Concurrency = 1,
 ) -> None:
-    """Turn a stage's scores into probabilities of relevance, and fit a floor, on judged queries."""
+    """Turn a stage's scores into probabilities of relevance, and fit a score threshold."""
     if precision is not None and recall is not None:
-        raise typer.BadParameter("one floor meets one target: give --precision or --recall")
+        raise typer.BadParameter("a threshold has one target: give --precision or --recall")
     with _starting("calibrate", extra="eval"):
-        from rerankq.offline.calibration.command import CalibrateCommand
-    from rerankq.config.loading import load_config
-    from rerankq.offline.calibration.fitting import Target
-    from rerankq.offline.inputs.collection import JudgedSource, Source
+        from rerankq.offline.calibrate import CalibrateCommand
+    from rerankq.config import load_config
+    from rerankq.offline.calibrate import ThresholdTarget
+    from rerankq.offline.datasets import JudgedSource, Source
 
-    target = Target("precision", precision) if precision else Target("recall", recall) if recall else None
+    target = None
+    if precision:
+        target = ThresholdTarget("precision", precision)
+    elif recall:
+        target = ThresholdTarget("recall", recall)
     source = JudgedSource(Source(file, corpus, queries, pool, limit), qrels, min_grade)
     command = CalibrateCommand(source, pipeline, stage, target, out, as_json)
     _run(command, load_config(config, model=model), store, fresh, deadlines, concurrency)
@@ -111,43 +127,46 @@ def calibrate(
 
 @commands.command()
 def distill(
-    file: Annotated[str | None, typer.Argument(help=shared.FILE_HELP)] = None,
+    file: Annotated[str | None, typer.Argument(help=options.DATASET_HELP)] = None,
     config: ConfigFile = None,
-    model: Model = None,
-    pipeline: Annotated[str, typer.Option(help="The teacher.")] = "default",
-    out: Annotated[Path, typer.Option(help="A new folder for the student.")] = Path("student"),
-    as_json: shared.AsJson = False,
-    sample: Annotated[int | None, shared.data("In place of FILE: so many from the topic.", min=1)] = None,
+    model: ModelName = None,
+    pipeline: Annotated[str, typer.Option(help="Pipeline to use as the teacher.")] = "default",
+    out: Annotated[Path, typer.Option(help="New folder for the student.")] = Path("student"),
+    as_json: options.AsJson = False,
+    sample: Annotated[
+        int | None, options.data_option("Sample N requests from the topic, in place of FILE.", min=1)
+    ] = None,
     bootstrap_servers: Servers = None,
-    qrels: Annotated[str | None, shared.data(shared.QRELS_HELP)] = None,
-    labels: Annotated[list[str] | None, shared.data("Also train on these saved labels.")] = None,
-    student: Annotated[str | None, training("The model to start from; else MiniLM-L6.")] = None,
-    layers: Annotated[int | None, training("Keep only so many of its layers.", min=1)] = None,
-    loss: Annotated[Literal["bce", "margin"] | None, training("Else the one that suits the labels.")] = None,
-    hold_out: Annotated[float, training("The share of queries kept for the test.", min=0, max=1)] = 0.2,
+    qrels: Annotated[str | None, options.data_option(options.QRELS_HELP)] = None,
+    labels: Annotated[list[str] | None, options.data_option("Also train on these saved labels.")] = None,
+    student: Annotated[str | None, training("Model to start from. Default: MiniLM-L6.")] = None,
+    layers: Annotated[int | None, training("Keep only N of its layers.", min=1)] = None,
+    loss: Annotated[
+        Literal["bce", "margin"] | None, training("Loss function. Default: chosen from the label type.")
+    ] = None,
+    hold_out: Annotated[float, training("Share of queries held out for the test.", min=0, max=1)] = 0.2,
     epochs: Annotated[int, training("Passes over the examples.", min=1)] = 2,
-    batch_size: Annotated[int, training("Examples in a step.", min=1)] = 16,
-    learning_rate: Annotated[float, training("At its peak.", min=0)] = 5e-5,
-    seed: Annotated[int, training("For the order of examples, and dropout.", min=0)] = 0,
-    corpus: shared.Corpus = None,
-    queries: shared.Queries = None,
-    pool: shared.Pool = None,
-    limit: shared.Limit = None,
-    min_grade: shared.MinGrade = 1,
-    store: shared.Store = None,
-    fresh: shared.Fresh = False,
-    deadlines: shared.Deadlines = False,
-    concurrency: shared.Concurrency = 1,
+    batch_size: Annotated[int, training("Examples per step.", min=1)] = 16,
+    learning_rate: Annotated[float, training("Peak learning rate.", min=0)] = 5e-5,
+    seed: Annotated[int, training("Seed for the order of examples, and for dropout.", min=0)] = 0,
+    corpus: options.Corpus = None,
+    queries: options.Queries = None,
+    pool: options.Pool = None,
+    limit: options.Limit = None,
+    min_grade: options.MinGrade = 1,
+    store: options.StoreFile = None,
+    fresh: options.Fresh = False,
+    deadlines: options.Deadlines = False,
+    concurrency: options.Concurrency = 1,
 ) -> None:
     """Train a small cross-encoder to rank as a pipeline does."""
     if (file is None) == (sample is None):
         raise typer.BadParameter("give either FILE or --sample")
     with _starting("distill", extra="distill"):
-        from rerankq.offline.distillation.command import DistillCommand
-    from rerankq.config.loading import load_config
-    from rerankq.config.models import DEFAULT_MODEL
-    from rerankq.offline.distillation.recipe import Recipe
-    from rerankq.offline.inputs.collection import Source
+        from rerankq.offline.distill import DistillCommand
+    from rerankq.config import DEFAULT_MODEL, load_config
+    from rerankq.offline.datasets import Source
+    from rerankq.offline.training import TrainingArgs
 
     command = DistillCommand(
         source=Source(file or f"{out}.sample.jsonl", corpus, queries, pool, limit),
@@ -157,7 +176,9 @@ def distill(
         pipeline=pipeline,
         held_out_share=hold_out,
         earlier_labels=labels or [],
-        recipe=Recipe(student or DEFAULT_MODEL, layers, loss, epochs, batch_size, learning_rate, seed),
+        training=TrainingArgs(
+            student or DEFAULT_MODEL, layers, loss, epochs, batch_size, learning_rate, seed
+        ),
         out=out,
         as_json=as_json,
     )
@@ -166,25 +187,27 @@ def distill(
 
 
 class _Command(Protocol):
+    """An offline command, with its options."""
+
     def run(self, config: "Config", session: "Session") -> None: ...
 
 
 def _starting(name: str, extra: str) -> AbstractContextManager[None]:
     """Wraps a command's first import, since libraries read their settings as they load."""
-    from rerankq.cli.process import configure
+    from rerankq.cli.process import configure_logs
 
-    configure(logging.WARNING)
+    configure_logs(logging.WARNING)
     return needing_extra(extra, name)
 
 
 def _run(
     command: _Command, config: "Config", store: Path | None, fresh: bool, deadlines: bool, concurrency: int
 ) -> NoReturn:
-    from rerankq.offline.running.session import Conditions, open_session
+    from rerankq.offline.runner import RunOptions, open_session
 
     # SIGTERM does as Ctrl-C does, even in the background, so that the answers in hand are kept.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    with open_session(Conditions(store, fresh, deadlines, concurrency)) as session:
+    with open_session(RunOptions(store, fresh, deadlines, concurrency)) as session:
         command.run(config, session)
-    raise typer.Exit(session.complaints.exit_status)
+    raise typer.Exit(session.errors.exit_status)

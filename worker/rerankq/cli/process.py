@@ -1,4 +1,4 @@
-"""How a command lives as a process: its event loop, its logs and its signals."""
+"""How a command runs as a process: its event loop, logs, signals and exit status."""
 
 import asyncio
 import logging
@@ -6,26 +6,29 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import uvloop
 
+from rerankq.console import ExitStatus
 from rerankq.logs import log_to_stderr
+from rerankq.scheduler.types import DeviceError
+from rerankq_client.errors import RerankqError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 T = TypeVar("T")
 
 
-def run(command: Coroutine[Any, Any, T]) -> T:
-    """Run a command that ends by itself. A signal cancels it, so that it cleans up."""
+def run_command(command: Coroutine[Any, Any, T]) -> T:
+    """Runs a command that ends by itself. A signal cancels it, so that it cleans up."""
 
     async def cancellable() -> T:
         task = asyncio.create_task(command)
         _on_signals(task.cancel)
         return await task
 
-    configure(logging.WARNING)
+    configure_logs(logging.WARNING)
     try:
         return uvloop.run(cancellable())
     except asyncio.CancelledError:
@@ -33,26 +36,37 @@ def run(command: Coroutine[Any, Any, T]) -> T:
 
 
 def run_service(service: Callable[[asyncio.Event], Awaitable[None]], **log_fields: str) -> None:
-    """Run a command that ends when a signal sets its event."""
+    """Runs a command that ends when a signal sets its event."""
 
     async def stoppable() -> None:
         stop = asyncio.Event()
         _on_signals(stop.set)
         await service(stop)
 
-    configure(logging.INFO, **log_fields)
+    configure_logs(logging.INFO, **log_fields)
     uvloop.run(stoppable())
 
 
-def configure(level: int, **log_fields: str) -> None:
-    """Set up what a command writes to stderr."""
+def configure_logs(level: int, **log_fields: str) -> None:
     log_to_stderr(level, **log_fields)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
+def exit_with_error(errors: BaseExceptionGroup[RerankqError]) -> NoReturn:
+    """Prints the first of a command's errors as one line, and exits. A device's failure comes first."""
+    error: BaseException = errors.subgroup(DeviceError) or errors
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    print(f"rerankq: {error}", file=sys.stderr, flush=True)
+    if isinstance(error, DeviceError):
+        # An ordinary exit would wait for the thread of a stuck forward pass.
+        os._exit(ExitStatus.DEVICE_FAILED)
+    sys.exit(ExitStatus.COULD_NOT_RUN)
+
+
 def _on_signals(action: Callable[[], object]) -> None:
     for number in STOP_SIGNALS:
-        # One that is ignored, as under nohup, stays ignored.
-        if signal.getsignal(number) is not signal.SIG_IGN or number is not signal.SIGHUP:
+        is_under_nohup = number is signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
+        if not is_under_nohup:
             asyncio.get_running_loop().add_signal_handler(number, action)

@@ -1,17 +1,102 @@
-"""Attention over a packed batch, registered with transformers so that stock models call it."""
+"""Attention over a packed batch, registered with transformers so that stock models call it, and its plan."""
 
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from rerankq.engines.batch import Segment
-from rerankq.engines.plans import Plan
+from rerankq.engines.batch import Integers, Layout, Segment, count_within
+from rerankq.scheduler.types import KVCache
+
+BLOCK_TOKENS = 64
+BLOCK_FIELDS = len(Segment._fields) + 1
 
 PACKED_ATTENTION = "rerankq_packed"
 UNLIMITED = 2**30
 
 Reach = tuple[int, int]
 """How many tokens to its left and to its right a token attends to."""
+
+
+@dataclass
+class AttentionPlan:
+    """Which tokens attend to which, and which are read."""
+
+    read_rows: torch.Tensor
+    blocks: torch.Tensor
+    """For the kernel: each row is a `Segment`, and the offset in it of up to BLOCK_TOKENS queries."""
+    segments: list[Segment] | None = None
+    """For attention segment by segment, where there is no kernel."""
+    kv_caches: list[KVCache] = field(default_factory=list)
+    step_lengths: list[int] = field(default_factory=list)
+    """How many tokens each of the kv_caches gains."""
+    masks: dict[tuple[int, int, int, int], torch.Tensor] = field(default_factory=dict)
+    """Kept here so that all layers use the same ones."""
+    is_recorded: bool = False
+    """Whether the pass is for a CUDA graph."""
+
+
+class PackedBatch(NamedTuple):
+    """A batch on the device. Each tensor has the shape [1, tokens]."""
+
+    input_ids: torch.Tensor
+    positions: torch.Tensor
+    in_suffix: torch.Tensor
+    plan: AttentionPlan
+
+
+class BatchShape(NamedTuple):
+    """The capacity of a batch that is flattened into one array, so that it takes a single transfer.
+
+    What a batch leaves empty is zeros: tokens that nothing attends to, and idle blocks.
+    """
+
+    tokens: int
+    prompts: int
+    blocks: int
+
+    @classmethod
+    def of(cls, layout: Layout) -> Self:
+        return cls(layout.tokens, len(layout.read_rows), int(_block_counts(layout).sum()))
+
+    @property
+    def size(self) -> int:
+        return sum(self._parts)
+
+    def holds(self, other: "BatchShape") -> bool:
+        return all(room >= needed for room, needed in zip(self, other, strict=True))
+
+    def flatten(self, layout: Layout) -> Integers:
+        counts = _block_counts(layout)
+        blocks = np.column_stack([layout.segments.repeat(counts, 0), count_within(counts) * BLOCK_TOKENS])
+        parts: list[Any] = [
+            layout.input_ids,
+            layout.positions,
+            layout.in_suffix,
+            layout.read_rows,
+            blocks.ravel(),
+        ]
+        flat, start = np.zeros(self.size, dtype=np.int64), 0
+        for part, room in zip(parts, self._parts, strict=True):
+            flat[start : start + len(part)] = part
+            start += room
+        return flat
+
+    def view(self, flat: torch.Tensor) -> PackedBatch:
+        input_ids, positions, in_suffix, read_rows, blocks = flat.split(self._parts)
+        plan = AttentionPlan(read_rows, blocks.view(-1, BLOCK_FIELDS))
+        return PackedBatch(input_ids[None], positions[None], in_suffix[None], plan)
+
+    @property
+    def _parts(self) -> list[int]:
+        return [self.tokens, self.tokens, self.tokens, self.prompts, self.blocks * BLOCK_FIELDS]
+
+
+def _block_counts(layout: Layout) -> Integers:
+    return (layout.segments[:, 1] + BLOCK_TOKENS - 1) // BLOCK_TOKENS
 
 
 def packed_attention(
@@ -21,7 +106,7 @@ def packed_attention(
     value: torch.Tensor,
     attention_mask: None,
     *,
-    plan: Plan,
+    plan: AttentionPlan,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **_: object,
@@ -37,7 +122,7 @@ def packed_attention(
         return torch.cat([segment.transpose(1, 2) for segment in attended], dim=1), None
     if plan.kv_caches:
         key, value = (
-            torch.cat(_remembered(states, plan, (module, part)), dim=2)
+            torch.cat(_with_kv_caches(states, plan, (module, part)), dim=2)
             for part, states in enumerate((key, value))
         )
     by_token = [states[0].transpose(0, 1) for states in (query, key, value)]
@@ -49,32 +134,37 @@ def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     return is_half and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def _by_segment(states: torch.Tensor, plan: Plan, layer: object) -> list[torch.Tensor]:
+def _by_segment(states: torch.Tensor, plan: AttentionPlan, layer: object) -> list[torch.Tensor]:
     """Each segment's keys or values, after those of its prefix or of its reply so far."""
     if plan.kv_caches:
-        return _remembered(states, plan, layer)
+        return _with_kv_caches(states, plan, layer)
 
-    def with_head(segment: Segment) -> torch.Tensor:
+    def with_prefix(segment: Segment) -> torch.Tensor:
         own = states.narrow(2, segment.start, segment.length)
         prefix = segment.earlier_start, segment.earlier_length
         return torch.cat([states.narrow(2, *prefix), own], dim=2) if segment.earlier_length else own
 
-    return list(map(with_head, plan.segments or ()))
+    return list(map(with_prefix, plan.segments or ()))
 
 
-def _remembered(states: torch.Tensor, plan: Plan, layer: object) -> list[torch.Tensor]:
-    remembered = []
+def _with_kv_caches(states: torch.Tensor, plan: AttentionPlan, layer: object) -> list[torch.Tensor]:
+    joined = []
     for kv_cache, new in zip(plan.kv_caches, states.split(plan.step_lengths, dim=2), strict=True):
         if layer not in kv_cache.state:
             kv_cache.state[layer] = new.new_empty(1, new.shape[1], kv_cache.capacity, new.shape[3])
         end = kv_cache.tokens + new.shape[2]
         kv_cache.state[layer][:, :, kv_cache.tokens : end] = new
-        remembered.append(kv_cache.state[layer][:, :, :end])
-    return remembered
+        joined.append(kv_cache.state[layer][:, :, :end])
+    return joined
 
 
 def _attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, plan: Plan, scale: float, reach: Reach
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    plan: AttentionPlan,
+    scale: float,
+    reach: Reach,
 ) -> torch.Tensor:
     _, heads, queries, size = query.shape
     _, key_heads, keys, _ = key.shape
@@ -92,7 +182,7 @@ def _attend(
     return attended.reshape(query.shape)
 
 
-def _mask(plan: Plan, query: torch.Tensor, keys: int, reach: Reach, copies: int) -> torch.Tensor:
+def _mask(plan: AttentionPlan, query: torch.Tensor, keys: int, reach: Reach, copies: int) -> torch.Tensor:
     """A segment's queries stand for its last keys, since the others come before it."""
     queries, (left, right) = query.shape[2], reach
     if (shape := (queries, keys, left, right)) not in plan.masks:

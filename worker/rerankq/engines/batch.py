@@ -1,5 +1,6 @@
 """Lays a batch of prompts end to end, with no padding and with each shared prefix once."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from rerankq.scheduling.engine import TOKEN_BYTES, KVCache, Prompt
+from rerankq.scheduler.types import TOKEN_BYTES, Engine, KVCache, Prompt
 
 Integers = npt.NDArray[np.int64]
 
@@ -20,11 +21,13 @@ class Segment(NamedTuple):
     earlier_start: int
     earlier_length: int
     key_start: int
-    """Where its own keys are. That is `start`, unless remembered keys lie in between."""
+    """Where its own keys are. That is `start`, unless cached keys lie in between."""
 
 
 @dataclass
 class Layout:
+    """A batch as one row of tokens."""
+
     input_ids: npt.NDArray[np.int32]
     positions: Integers
     in_suffix: npt.NDArray[np.bool_]
@@ -49,7 +52,7 @@ def pack_whole(prompts: Sequence[Prompt]) -> Layout:
     prefix_lengths, suffix_lengths = _lengths(parts).reshape(-1, 2).T
     lengths = prefix_lengths + suffix_lengths
     starts, positions = _starts(lengths), count_within(lengths)
-    segments = np.column_stack([starts, lengths, starts, 0 * lengths, starts])
+    segments = np.column_stack([starts, lengths, starts, np.zeros_like(lengths), starts])
     return Layout(_ids(parts), positions, positions >= np.repeat(prefix_lengths, lengths), segments, starts)
 
 
@@ -80,14 +83,16 @@ def pack_with_shared_prefixes(prompts: Sequence[Prompt]) -> Layout:
 
 
 def pack_continuations(steps: Sequence[Prompt]) -> Layout:
-    """The keys are then those of each KV cache in turn, the new ones included."""
+    """Lays out steps of generation. Keys are ordered by KV cache, each with its new ones last."""
     parts = [step.prefix + step.suffix for step in steps]
     kv_caches = [step.kv_cache for step in steps if step.kv_cache]
     lengths, earlier = _lengths(parts), np.array([kv_cache.tokens for kv_cache in kv_caches])
     key_starts = _starts(earlier + lengths)
     positions = count_within(lengths) + np.repeat(earlier, lengths)
     segments = np.column_stack([_starts(lengths), lengths, key_starts, earlier, key_starts + earlier])
-    return Layout(_ids(parts), positions, positions >= 0, segments, lengths.cumsum() - 1, kv_caches)
+    return Layout(
+        _ids(parts), positions, np.ones(len(positions), bool), segments, lengths.cumsum() - 1, kv_caches
+    )
 
 
 def batch_tokens(prompts: Sequence[Prompt], *, shares_prefixes: bool) -> int:
@@ -112,3 +117,40 @@ def _lengths(parts: list[bytes]) -> Integers:
 
 def _ids(parts: list[bytes]) -> npt.NDArray[np.int32]:
     return np.frombuffer(b"".join(parts), dtype=np.int32)
+
+
+class PromptOutput(NamedTuple):
+    """What is read for one prompt."""
+
+    logits: list[float]
+    argmax_token: int | None = None
+    """Only for a step of a reply."""
+
+
+class UnpaddedEngine(Engine):
+    """An engine that runs a batch as one row of tokens."""
+
+    @abstractmethod
+    def run_layout(self, layout: Layout, token_ids: list[int] | None) -> list[PromptOutput]:
+        """One forward pass, with an output for each of the layout's read rows."""
+
+    def run(self, prompts: Sequence[Prompt]) -> list[list[float]]:
+        if not self.shares_prefixes:
+            return [output.logits for output in self.run_layout(pack_whole(prompts), None)]
+        single = [prompt for prompt in prompts if prompt.kv_cache is None]
+        steps = [prompt for prompt in prompts if prompt.kv_cache is not None]
+        of_single = iter(self._answers(pack_with_shared_prefixes(single), single) if single else ())
+        of_steps = iter(self._answers(pack_continuations(steps), steps) if steps else ())
+        return [next(of_single if prompt.kv_cache is None else of_steps) for prompt in prompts]
+
+    def _answers(self, layout: Layout, prompts: Sequence[Prompt]) -> list[list[float]]:
+        wanted = sorted({id_ for prompt in prompts for id_ in prompt.output.answer_ids})
+        outputs = self.run_layout(layout, wanted)
+        answers = []
+        for prompt, (logits, argmax_token) in zip(prompts, outputs, strict=True):
+            # Only now, so that a pass that fails can be run again.
+            if prompt.kv_cache:
+                prompt.kv_cache.advance(prompt, argmax_token)
+            by_id = dict(zip(wanted, logits, strict=True))
+            answers.append([by_id[id_] for id_ in prompt.output.answer_ids])
+        return answers

@@ -1,22 +1,24 @@
-"""The engine for any architecture: the stock forward pass, on prompts of similar length."""
+"""The padded engine, for any architecture: the stock forward pass, on prompts of similar length."""
 
 import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers.activations import NewGELUActivation
 
 from rerankq.engines.architectures import token_types
-from rerankq.engines.base import EngineSpec, LocalEngine
-from rerankq.scheduling.engine import KVCache, Prompt, Reading
+from rerankq.engines.spec import EngineSpec
+from rerankq.scheduler.types import Engine, KVCache, OutputSpec, Prompt
 
 # A new pass is started rather than pad a prompt by more than this share.
 MAX_PADDING = 0.12
 
 
-class PaddedEngine(LocalEngine):
-    """Given an unchanged model, it is the reference that other engines are compared with."""
+class PaddedEngine(Engine):
+    """The padded engine. Given an unchanged model, it is the reference for other engines."""
 
     def __init__(self, model: Any, spec: EngineSpec) -> None:
         self.model = model
@@ -30,11 +32,11 @@ class PaddedEngine(LocalEngine):
     def run(self, prompts: Sequence[Prompt]) -> list[list[float]]:
         single = [prompt for prompt in prompts if prompt.kv_cache is None]
         groups: list[list[Prompt]] = []
-        for prompt in sorted(single, key=lambda prompt: (prompt.reading, -prompt.tokens)):
+        for prompt in sorted(single, key=lambda prompt: (prompt.output, -prompt.tokens)):
             longest = groups[-1][0] if groups else None
             if (
                 not longest
-                or longest.reading != prompt.reading
+                or longest.output != prompt.output
                 or prompt.tokens < (1 - MAX_PADDING) * longest.tokens
             ):
                 groups.append([])
@@ -48,7 +50,7 @@ class PaddedEngine(LocalEngine):
         ]
 
     def _forward(self, prompts: list[Prompt]) -> Any:
-        model, reading = self.model, prompts[0].reading
+        model, output_spec = self.model, prompts[0].output
         rows = [torch.tensor(prompt.token_ids, device=model.device) for prompt in prompts]
         input_ids = pad_sequence(rows, batch_first=True, padding_value=model.config.pad_token_id or 0)
         lengths = input_ids.new_tensor([len(row) for row in rows])
@@ -60,7 +62,7 @@ class PaddedEngine(LocalEngine):
                 **inputs, **token_types(model.config, in_suffix.long(), self._suffix_type)
             ).logits.tolist()
         if self._kind == "seq2seq":
-            reply = input_ids.new_tensor([self._reply_so_far(reading)] * len(rows))
+            reply = input_ids.new_tensor([self._reply_so_far(output_spec)] * len(rows))
             logits = model(**inputs, decoder_input_ids=reply, use_cache=False).logits[:, -1]
         else:
             last = lengths - 1
@@ -70,7 +72,7 @@ class PaddedEngine(LocalEngine):
             logits = model(**inputs, use_cache=False).logits[
                 torch.arange(len(rows), device=model.device), last
             ]
-        return logits[:, reading.answer_ids].tolist()
+        return logits[:, output_spec.answer_ids].tolist()
 
     def _continue(self, step: Prompt, kv_cache: KVCache) -> Any:
         """One reply at a time, in the model's own cache. That changes in place, so a step runs once."""
@@ -85,7 +87,7 @@ class PaddedEngine(LocalEngine):
                 kv_cache.state["encoded"] = inputs["encoder_outputs"] = self.model.get_encoder()(
                     input_ids=tokens
                 )
-                inputs["decoder_input_ids"] = tokens.new_tensor([self._reply_so_far(step.reading)])
+                inputs["decoder_input_ids"] = tokens.new_tensor([self._reply_so_far(step.output)])
             # Taken out, so that after a failure no retry finds a half-written cache.
             inputs[self._cache_argument] = kv_cache.state.pop("cache") if kv_cache.tokens else None
             output = self.model(**inputs, use_cache=True)
@@ -95,7 +97,42 @@ class PaddedEngine(LocalEngine):
                 "logits": output.logits[0, -1],
             }
             kv_cache.advance(step, int(kv_cache.state["logits"].argmax()))
-        return kv_cache.state["logits"][list(step.reading.answer_ids)].tolist()
+        return kv_cache.state["logits"][list(step.output.answer_ids)].tolist()
 
-    def _reply_so_far(self, reading: Reading) -> list[int]:
-        return [self.model.config.decoder_start_token_id, *reading.reply_ids]
+    def _reply_so_far(self, output_spec: OutputSpec) -> list[int]:
+        return [self.model.config.decoder_start_token_id, *output_spec.reply_ids]
+
+
+# T5 is made quicker at short replies, by the same arithmetic in another order
+
+
+class _CrossAttention(nn.Module):
+    """A cross-attention that projects the reply's few queries, not the prompt's many keys and values."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.q, self.o, self.heads = stock.q, stock.o, stock.n_heads
+        self.to_key, self.to_value = (
+            nn.Buffer(each.weight.unflatten(0, (self.heads, -1))) for each in (stock.k, stock.v)
+        )
+
+    def forward(
+        self, hidden: torch.Tensor, *, mask: torch.Tensor | None, key_value_states: torch.Tensor, **_: object
+    ) -> tuple[torch.Tensor, None, None]:
+        queries = torch.einsum("bqhd,hdm->bhqm", self.q(hidden).unflatten(-1, (self.heads, -1)), self.to_key)
+        scores = torch.einsum("bhqm,btm->bhqt", queries, key_value_states).float()
+        if mask is not None:
+            scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        attended = torch.einsum("bhqt,btm->bhqm", scores.softmax(-1).to(hidden.dtype), key_value_states)
+        return self.o(torch.einsum("bhqm,hdm->bqhd", attended, self.to_value).flatten(2)), None, None
+
+
+def speed_up_t5(model: Any) -> None:
+    """Changes the model in place."""
+    for block in model.decoder.block:
+        block.layer[1].EncDecAttention = _CrossAttention(block.layer[1].EncDecAttention)
+    for block in (*model.encoder.block, *model.decoder.block):
+        feed_forward = block.layer[-1].DenseReluDense
+        if isinstance(feed_forward.act, NewGELUActivation):
+            # One kernel in place of eight.
+            feed_forward.act = nn.GELU(approximate="tanh")

@@ -3,7 +3,7 @@
 import math
 import statistics
 
-from rerankq.scheduling.engine import TOKEN_BYTES, Engine, KVCache, Prompt
+from rerankq.scheduler.types import TOKEN_BYTES, Engine, KVCache, Prompt
 
 Logits = list[list[float]]
 
@@ -50,8 +50,8 @@ def rounding_error(found: Logits, expected: Logits, precision: str) -> str | Non
 def in_two_steps(engine: Engine, prompt: Prompt) -> list[float]:
     """A causal prompt's logits by the path that generates replies."""
     kv_cache = KVCache(prompt.tokens, wants_argmax=False)
-    engine.run([Prompt(b"", prompt.prefix + prompt.suffix[:-TOKEN_BYTES], prompt.reading, kv_cache)])
-    return engine.run([Prompt(b"", prompt.suffix[-TOKEN_BYTES:], prompt.reading, kv_cache)])[0]
+    engine.run([Prompt(b"", prompt.prefix + prompt.suffix[:-TOKEN_BYTES], prompt.output, kv_cache)])
+    return engine.run([Prompt(b"", prompt.suffix[-TOKEN_BYTES:], prompt.output, kv_cache)])[0]
 
 
 def _scores(logits: Logits) -> list[float]:

@@ -32,7 +32,7 @@ def quantize_to_fp8(model: nn.Module) -> None:
 
 
 class Fp8Linear(nn.Module):
-    """For Ada and later GPUs. Each token has a scale of its own, so its batch mates cannot change it.
+    """An fp8 linear layer, for Ada and later GPUs. Each token has its own scale, so no other affects it.
 
     Compiling fuses the scaling into the operations on either side.
     """

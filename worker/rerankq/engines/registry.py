@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rerankq.engines import t5
 from rerankq.engines.architectures import PACKABLE, architecture_of
-from rerankq.engines.base import EngineSpec, LocalEngine
 from rerankq.engines.packed import PackedEngine
-from rerankq.engines.padded import PaddedEngine
+from rerankq.engines.padded import PaddedEngine, speed_up_t5
 from rerankq.engines.quantization import quantize_to_fp8
+from rerankq.engines.spec import EngineSpec
+from rerankq.scheduler.types import Engine
 
 
 class EngineFactory(NamedTuple):
@@ -19,8 +19,8 @@ class EngineFactory(NamedTuple):
     name: str
     supports: Callable[[Any, torch.device, str], bool]
     """Given the stock model, the device and the precision."""
-    build: Callable[[Any, EngineSpec], LocalEngine]
-    """Takes the stock model over."""
+    build: Callable[[Any, EngineSpec], Engine]
+    """May change the stock model in place."""
 
 
 # The CPU's modules are imported only where they are used, so that a GPU does without numba.
@@ -34,7 +34,7 @@ def _supports_fused(model: Any, device: torch.device, precision: str) -> bool:
     return can_fuse(model, precision)
 
 
-def _build_fused(model: Any, spec: EngineSpec) -> LocalEngine:
+def _build_fused(model: Any, spec: EngineSpec) -> Engine:
     from rerankq.engines.cpu.engine import FusedEngine
 
     return FusedEngine(model, spec)
@@ -44,7 +44,7 @@ def _supports_packed(model: Any, device: torch.device, precision: str) -> bool:
     return architecture_of(model) in PACKABLE and (device.type != "cpu" or _has_on_cpu(precision))
 
 
-def _build_packed(model: Any, spec: EngineSpec) -> LocalEngine:
+def _build_packed(model: Any, spec: EngineSpec) -> Engine:
     if spec.precision == "fp8":
         quantize_to_fp8(model)
     return _for_device(PackedEngine(model, spec), model, spec)
@@ -54,9 +54,9 @@ def _supports_padded(model: Any, device: torch.device, precision: str) -> bool:
     return _has_on_cpu(precision) if device.type == "cpu" else precision != "fp8"
 
 
-def _build_padded(model: Any, spec: EngineSpec) -> LocalEngine:
+def _build_padded(model: Any, spec: EngineSpec) -> Engine:
     if architecture_of(model) == "T5ForConditionalGeneration":
-        t5.streamline(model)
+        speed_up_t5(model)
     return _for_device(PaddedEngine(model, spec), model, spec)
 
 
@@ -66,7 +66,7 @@ def _has_on_cpu(precision: str) -> bool:
     return has_precision(precision)
 
 
-def _for_device(engine: LocalEngine, model: Any, spec: EngineSpec) -> LocalEngine:
+def _for_device(engine: Engine, model: Any, spec: EngineSpec) -> Engine:
     """On a CPU, an engine that runs the stock model's layers gets faster products, and streams."""
     if spec.device.type != "cpu":
         return engine

@@ -1,1 +1,1 @@
-"""Consuming requests, publishing results and committing offsets. No torch."""
+"""The Kafka front end: consumes requests, publishes results and commits offsets. No torch."""

@@ -1,1 +1,1 @@
-"""Measures, calibrates and distils the serving pipeline, on files."""
+"""`eval`, `calibrate` and `distill`, which run the serving pipelines on files."""

@@ -1,1 +1,1 @@
-"""Ranking methods and their composition: async functions of a model protocol. No torch, no Kafka."""
+"""Pipelines and ranking methods, written against the model protocols in `types`. No torch, no Kafka."""

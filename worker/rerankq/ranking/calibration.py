@@ -1,23 +1,21 @@
-"""Turns a pointwise stage's scores into probabilities of relevance, by Platt scaling."""
+"""Calibration files, which turn a pointwise stage's scores into probabilities by Platt scaling."""
 
 import hashlib
-import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import orjson
 from pydantic import PositiveFloat
 
-from rerankq.config import StageConfig
-from rerankq.errors import ModelError
-from rerankq.messages import Fraction
-from rerankq.ranking.pool import probability
-from rerankq.stored import Stored
-
-# Scores are held this far from 0 and 1, where their log-odds have no end.
-EDGE = 1e-7
+from rerankq.config import PointwiseConfig
+from rerankq.ranking.types import ModelError, log_odds, sigmoid
+from rerankq.stored import StoredFormat
+from rerankq_client.messages import Fraction
 
 
-class Calibration(Stored):
+class Calibration(StoredFormat):
+    """A fitted calibration, as `rerankq calibrate` writes it."""
+
     model: str
     """name@revision, for people to read."""
     fingerprint: str
@@ -25,18 +23,14 @@ class Calibration(Stored):
     """Positive, so that a calibration never changes an order."""
     intercept: float
     min_score: Fraction | None = None
-    """The floor, on the calibrated scale."""
+    """The score threshold, on the calibrated scale."""
 
     def apply(self, score: float) -> float:
-        return probability(self.slope * log_odds(score) + self.intercept)
+        return sigmoid(self.slope * log_odds(score) + self.intercept)
 
 
-def log_odds(score: float) -> float:
-    return math.log(max(score, EDGE) / max(1 - score, EDGE))
-
-
-def fingerprints_of(stage: StageConfig, model_fingerprints: list[str]) -> list[str]:
-    """Each covers the model, and the settings of the stage that shape its scores."""
+def calibration_fingerprints(stage: PointwiseConfig, model_fingerprints: Sequence[str]) -> list[str]:
+    """Digests of a model's fingerprints, each with the settings of the stage that affect its scores."""
     if not model_fingerprints:
         raise ModelError("a calibration is tied to one model, so a server's model needs a 'revision'")
     limits = stage.max_query_tokens, stage.max_document_tokens, stage.max_chunks_per_doc

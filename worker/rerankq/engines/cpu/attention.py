@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rerankq.engines.cpu.arrays import Array
-from rerankq.engines.cpu.jit import inline, subroutine
+from rerankq.engines.cpu.jit import Array, inline, subroutine
 from rerankq.engines.cpu.kernels import Operand, exp2, write_row
 from rerankq.engines.cpu.kv_cache import CacheLayer, Heads, Token, keys_at, prefix_page_count, run_length
 from rerankq.engines.cpu.llvm import LANES

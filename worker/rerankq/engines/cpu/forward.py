@@ -3,15 +3,14 @@
 import math
 from typing import NamedTuple
 
-from rerankq.engines.cpu.arrays import Array
 from rerankq.engines.cpu.attention import AttentionScratch, attend, attend_to_states
-from rerankq.engines.cpu.jit import inline, kernel, subroutine
+from rerankq.engines.cpu.jit import Array, inline, kernel, subroutine
 from rerankq.engines.cpu.kernels import Norms, Operand, activate, add_and_normalize, write_rows
 from rerankq.engines.cpu.kv_cache import Heads, cache_layer, store_heads
 from rerankq.engines.cpu.llvm import LANES
-from rerankq.engines.cpu.products import Linears, multiply
+from rerankq.engines.cpu.matmul import Linears, multiply
 from rerankq.engines.cpu.simd import load, store
-from rerankq.engines.cpu.team import Team, alone, claim, share, wait
+from rerankq.engines.cpu.team import Team, barrier, claim, single_thread, thread_range
 from rerankq.engines.cpu.tiles import TILE_ROWS
 
 # A layer's weights are read once for each block of rows, and a block's activations should stay in cache.
@@ -89,10 +88,10 @@ def forward(
             # From the end, where a long causal prompt has its slowest rows.
             start = (block_count - 1 - number) * block_rows
             block = slice(start, start + block_rows)
-            workspace, crew = (common, team) if is_together else (own, alone(team))
-            _run_stage(stage, embeddings, layers, batch, tokens[block], hidden[block], workspace, crew)
+            workspace, block_team = (common, team) if is_together else (own, single_thread(team))
+            _run_stage(stage, embeddings, layers, batch, tokens[block], hidden[block], workspace, block_team)
             number = number + 1 if is_together else claim(team, stage)
-        wait(team)
+        barrier(team)
 
 
 @kernel
@@ -125,7 +124,7 @@ def _run_stage(
 ) -> None:
     """The rest of the layer before `stage`, from its attention on, and then the start of layer `stage`."""
     operand, product, scratch = workspace
-    count, rows, last_stage = len(tokens), share(team, len(tokens)), len(layers.qkv.panels)
+    count, rows, last_stage = len(tokens), thread_range(team, len(tokens)), len(layers.qkv.panels)
     # BERT's norms apply to the residual stream itself, and Llama's only to what reads it.
     is_encoder = not layers.heads.is_causal
 
@@ -160,15 +159,15 @@ def _run_stage(
         _linear(operand, count, layers.qkv, stage, product, team)
         cache = cache_layer(batch.cache_like, stage)
         store_heads(product, tokens, rows, layers.heads, embeddings.rotations, batch.queries, cache)
-    wait(team)
+    barrier(team)
 
 
 @inline
 def _linear(operand: Operand, rows: int, linears: Linears, layer: int, product: Array, team: Team) -> None:
     """A team shares the other steps by rows, and this one by columns."""
-    wait(team)
+    barrier(team)
     multiply(operand, rows, linears, layer, product, team)
-    wait(team)
+    barrier(team)
 
 
 @inline

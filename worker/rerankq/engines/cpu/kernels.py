@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rerankq.engines.cpu.arrays import Array
-from rerankq.engines.cpu.jit import inline, kernel, subroutine
+from rerankq.engines.cpu.jit import Array, inline, kernel, subroutine
 from rerankq.engines.cpu.llvm import LANES
 from rerankq.engines.cpu.simd import (
     Vector,
@@ -67,6 +66,8 @@ class Norms(NamedTuple):
 
 
 class Activation(IntEnum):
+    """The activation functions that `activate` has."""
+
     GELU = 0
     GELU_TANH = 1
     SILU = 2

@@ -2,14 +2,14 @@
 
 A page holds the keys and values of LANES tokens, as panels that `multiply_tile` reads in place. Each
 segment starts on a new page, so the sums for a prompt do not depend on its place in the batch.
+`engine.PassMemory` allocates pages. Between steps of generation, a `scheduler.types.KVCache` holds them.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rerankq.engines.cpu.arrays import Array
-from rerankq.engines.cpu.jit import inline, subroutine
+from rerankq.engines.cpu.jit import Array, inline, subroutine
 from rerankq.engines.cpu.kernels import Norms
 from rerankq.engines.cpu.llvm import LANES
 from rerankq.engines.cpu.simd import (

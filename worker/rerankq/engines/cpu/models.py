@@ -1,5 +1,6 @@
 """Reads the weights of the BERT and Llama families into the form that `forward` runs."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -10,12 +11,12 @@ import torch
 from torch import nn
 
 from rerankq.engines.architectures import BERT_FAMILY, LLAMA_FAMILY, first_position
-from rerankq.engines.cpu.arrays import Array, pad_to_lanes, round_up
 from rerankq.engines.cpu.forward import Embeddings, Layers, classify
+from rerankq.engines.cpu.jit import Array, pad_to_lanes, round_up
 from rerankq.engines.cpu.kernels import LOG2_E, Activation, Norms
 from rerankq.engines.cpu.kv_cache import Heads
 from rerankq.engines.cpu.llvm import HAS_AVX2, LANES
-from rerankq.engines.cpu.products import (
+from rerankq.engines.cpu.matmul import (
     OPERAND_TYPES,
     Method,
     empty_linears,
@@ -43,7 +44,7 @@ Arrange = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Weights(NamedTuple):
-    """Of one linear layer, which may stand for several that have the same input."""
+    """The weights of one linear layer, which may stand for several that have the same input."""
 
     weight: torch.Tensor
     bias: torch.Tensor
@@ -108,7 +109,8 @@ class Encoder(FusedModel):
         super().__init__(stock_layers, layer_norms, heads, config.hidden_act, method)
 
     def _read_embeddings(self, body: Any, config: Any) -> None:
-        self._stock_embeddings = stock = body.embeddings.float()
+        # Copied out of the mapped file, in which each token that is new would wait for the disk.
+        self._stock_embeddings = stock = copy.deepcopy(body.embeddings.float())
         self._projection = body.embeddings_project.float() if hasattr(body, "embeddings_project") else None
         tables = stock.word_embeddings, stock.token_type_embeddings, stock.position_embeddings
         words, types, positions = (pad_to_lanes(table.weight).numpy() for table in tables)

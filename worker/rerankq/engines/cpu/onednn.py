@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn.functional import pad
 from transformers.activations import GELUActivation
 
-from rerankq.engines.cpu.arrays import pad_to_lanes, round_up, zeros
+from rerankq.engines.cpu.jit import pad_to_lanes, round_up, zeros
 from rerankq.engines.cpu.kernels import INT8_MAX, Operand, write_rows
-from rerankq.engines.cpu.products import quantize_to_int8
+from rerankq.engines.cpu.matmul import quantize_to_int8
 from rerankq.engines.cpu.simd import INT8_ZERO_POINT
 from rerankq.engines.quantization import replace_linears
 
@@ -67,7 +67,7 @@ class BlockedLinear(nn.Module):
 
 
 class FloatLinear(BlockedLinear):
-    """In fp32 or bf16."""
+    """A oneDNN linear layer in fp32 or bf16."""
 
     def __init__(self, stock: nn.Linear, dtype: torch.dtype) -> None:
         super().__init__(stock)
@@ -82,7 +82,7 @@ class FloatLinear(BlockedLinear):
 
 
 class Int8Linear(BlockedLinear):
-    """Quantized as the fused engine's are."""
+    """A oneDNN linear layer in int8, quantized as the fused engine's are."""
 
     def __init__(self, stock: nn.Linear) -> None:
         super().__init__(stock)
@@ -100,7 +100,7 @@ class Int8Linear(BlockedLinear):
 
 
 class Gelu(nn.Module):
-    """torch would send a contiguous tensor to oneDNN, in a new shape for every batch."""
+    """A GELU that avoids oneDNN, to which torch would send a contiguous tensor in a new shape every batch."""
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         if not hidden.is_contiguous():

@@ -1,23 +1,28 @@
-"""Streams: threads that each run a part of a batch on one core.
+"""CPU streams: parts of a batch that run side by side, each on a core of its own.
 
 Threads that share every operation wait for each other hundreds of times a pass. Streams seldom wait.
 """
 
+import ctypes
+import platform
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import chain
 
 import torch
 
-from rerankq.engines.base import LocalEngine
 from rerankq.engines.batch import batch_tokens
-from rerankq.engines.cpu.allocator import keep_freed_memory
-from rerankq.scheduling.engine import Prompt
+from rerankq.engines.spec import set_torch_threads
+from rerankq.scheduler.types import Engine, Prompt
 
 # Below this, a stream spends its time reading the weights, which every stream does for itself.
 MIN_STREAM_TOKENS = 128
 # Streams are about this much more efficient than threads that share every operation.
 STREAM_GAIN = 1.15
+
+# mallopt's parameters, from glibc's malloc.h.
+TRIM_THRESHOLD, TOP_PAD, MMAP_THRESHOLD = -1, -2, -3
+MEBIBYTE = 2**20
 
 
 def split_evenly(prompts: Sequence[Prompt], streams: int, *, shares_prefixes: bool) -> list[list[int]]:
@@ -41,19 +46,16 @@ def split_evenly(prompts: Sequence[Prompt], streams: int, *, shares_prefixes: bo
     return [group for group in groups if group]
 
 
-class StreamedEngine(LocalEngine):
+class StreamedEngine(Engine):
     """Spreads the prompts of a batch over streams, for an engine that runs a stock model's own layers."""
 
-    def __init__(self, inner: LocalEngine) -> None:
+    def __init__(self, inner: Engine) -> None:
         self.inner = inner
         self.shares_prefixes = inner.shares_prefixes
         cores = torch.get_num_threads()
         self._streams = [ThreadPoolExecutor(1, "stream") for _ in range(cores)]
         for stream in self._streams:
-            stream.submit(_use_one_core).result()
-        # The last call anywhere also sets the number that new threads start with.
-        torch.set_num_threads(cores)
-        keep_freed_memory()
+            stream.submit(set_torch_threads, 1).result()
 
     def run(self, prompts: Sequence[Prompt]) -> list[list[float]]:
         groups = split_evenly(prompts, len(self._streams), shares_prefixes=self.shares_prefixes)
@@ -68,11 +70,14 @@ class StreamedEngine(LocalEngine):
         logits = dict(zip(chain(*groups), chain(*outputs), strict=True))
         return [logits[place] for place in range(len(prompts))]
 
+    def tune_process(self) -> None:
+        """Makes glibc keep freed memory, since faulting each layer's activations in anew is slow."""
+        if platform.libc_ver()[0] == "glibc":
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(TRIM_THRESHOLD, 256 * MEBIBYTE)
+            mallopt(TOP_PAD, 64 * MEBIBYTE)
+            mallopt(MMAP_THRESHOLD, 32 * MEBIBYTE)
+
     def close(self) -> None:
         for stream in self._streams:
             stream.shutdown(wait=False)
-
-
-def _use_one_core() -> None:
-    torch.get_num_threads()  # A thread's first use of torch would otherwise undo the next line.
-    torch.set_num_threads(1)

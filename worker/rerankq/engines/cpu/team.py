@@ -1,4 +1,4 @@
-"""How the threads of one kernel call share its work, and wait for each other without the GIL."""
+"""A team of threads, as in OpenMP: how they divide one kernel's work, and synchronize without the GIL."""
 
 from collections.abc import Callable
 from concurrent import futures
@@ -8,8 +8,7 @@ import numpy as np
 from numba import types
 
 from rerankq.engines.cpu import llvm
-from rerankq.engines.cpu.arrays import Array
-from rerankq.engines.cpu.jit import inline
+from rerankq.engines.cpu.jit import Array, inline
 from rerankq.engines.cpu.llvm import intrinsic
 
 # The places in a team's counters.
@@ -72,12 +71,12 @@ def _work_or_abandon(work: Callable[[Team], None], team: Team) -> None:
 
 
 @inline
-def alone(team: Team) -> Team:
+def single_thread(team: Team) -> Team:
     return Team(0, 1, team.counters)
 
 
 @inline
-def share(team: Team, count: int) -> tuple[int, int]:
+def thread_range(team: Team, count: int) -> tuple[int, int]:
     """The start and the end of this member's part of `count` things."""
     return count * team.member // team.size, count * (team.member + 1) // team.size
 
@@ -89,8 +88,8 @@ def claim(team: Team, queue: int) -> int:
 
 
 @inline
-def wait(team: Team) -> None:
-    """A barrier: returns once all members have called it, or the call has been abandoned."""
+def barrier(team: Team) -> None:
+    """Returns once all members have called it, or the call has been abandoned."""
     if team.size == 1:
         return
     all_arrived = (_fetch_and_add(team.counters, ARRIVALS, 1) // team.size + 1) * team.size

@@ -1,6 +1,6 @@
-"""Compiles a packed model's layers, and records its forward pass as CUDA graphs on buckets of tokens.
+"""CUDA graphs of a packed model's forward pass, on buckets of tokens, and transfers to and from the GPU.
 
-All of that happens at start-up. A batch then costs the host one copy and one launch.
+Layers are compiled and graphs recorded at start-up. A batch then costs the host one copy and one launch.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from rerankq.engines.batch import Layout
-from rerankq.engines.cuda.transfers import upload
-from rerankq.engines.plans import Packed, Plan, Shape
+from rerankq.engines.attention import AttentionPlan, BatchShape, PackedBatch
+from rerankq.engines.batch import Integers, Layout
 
 MIN_BUCKET_STEP = 128
 # So that the smallest bucket that holds a large batch is at most an eighth too large.
@@ -24,30 +23,32 @@ Replay = Callable[[], torch.Tensor]
 
 
 class Bucket(NamedTuple):
-    shape: Shape
+    """One recorded graph, and the tensor that it reads."""
+
+    shape: BatchShape
     inputs: torch.Tensor
     replay: Replay
 
 
-class Graphs:
-    """The graphs share their memory, so one's output must be used before another is run."""
+class CudaGraphs:
+    """A graph for each bucket. They share their memory, so one's output must be used before another runs."""
 
     def __init__(
-        self, forward: Callable[[Packed], torch.Tensor], device: torch.device, max_tokens: int
+        self, forward: Callable[[PackedBatch], torch.Tensor], device: torch.device, max_tokens: int
     ) -> None:
         self._buckets: list[Bucket] = []
-        recorder = Recorder()
+        recorder = GraphRecorder()
         # The largest first, so that the others fit in its memory.
         for tokens in reversed(bucket_sizes(max_tokens)):
-            shape = Shape(tokens, tokens // TOKENS_PER_BLOCK, tokens // TOKENS_PER_BLOCK)
+            shape = BatchShape(tokens, tokens // TOKENS_PER_BLOCK, tokens // TOKENS_PER_BLOCK)
             inputs = torch.zeros(shape.size, dtype=torch.int64, device=device)
             batch = shape.view(inputs)
             batch.plan.is_recorded = True
             self._buckets.insert(0, Bucket(shape, inputs, recorder.record(partial(forward, batch))))
 
-    def run(self, layout: Layout) -> tuple[torch.Tensor, Plan] | None:
+    def run(self, layout: Layout) -> tuple[torch.Tensor, AttentionPlan] | None:
         """The model's output, with the bucket's padding. None for a batch that no graph can run."""
-        needed = Shape.of(layout)
+        needed = BatchShape.of(layout)
         bucket = next((bucket for bucket in self._buckets if bucket.shape.holds(needed)), None)
         if bucket is None or layout.kv_caches:
             return None
@@ -55,7 +56,9 @@ class Graphs:
         return bucket.replay(), bucket.shape.view(bucket.inputs).plan
 
 
-class Recorder:
+class GraphRecorder:
+    """Records CUDA graphs into one memory pool."""
+
     def __init__(self) -> None:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
@@ -90,5 +93,27 @@ def compile_for_recording(layers: Iterable[nn.Module]) -> None:
         layer.forward = partial(_either, layer.forward, torch.compile(layer.forward))
 
 
-def _either(eager: Any, compiled: Any, *arguments: Any, plan: Plan, **options: Any) -> Any:
+def _either(eager: Any, compiled: Any, *arguments: Any, plan: AttentionPlan, **options: Any) -> Any:
     return (compiled if plan.is_recorded else eager)(*arguments, plan=plan, **options)
+
+
+# Transfers, through pinned memory so that the host does not wait for the GPU
+
+
+def upload(numbers: Integers, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(numbers)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def download(tensor: torch.Tensor) -> Callable[[], Any]:
+    """Starts the copy. The function waits for it, though not for work queued later, and gives a list."""
+    if not tensor.is_cuda:
+        return tensor.tolist
+    copy, arrival = tensor.to("cpu", non_blocking=True), torch.cuda.Event(blocking=True)
+    arrival.record()
+
+    def wait() -> Any:
+        arrival.synchronize()
+        return copy.tolist()
+
+    return wait

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rerankq.engines.plans import BLOCK_TOKENS
+from rerankq.engines.attention import BLOCK_TOKENS
 
 MIN_DOT_SIZE = 16
 

@@ -1,0 +1,111 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rerankq.ranking.parsing import has_complete_ranking, parse_choice, parse_decimal, parse_permutation
+
+PIECES = [
+    "[",
+    "]",
+    " > ",
+    ",",
+    ".",
+    "-",
+    "%",
+    "e",
+    "0",
+    "1",
+    "2",
+    "12",
+    "٣",
+    "３",
+    "²",
+    "A",
+    "Passage ",
+    "<think>",
+    "</think>",
+]
+REPLIES = st.text() | st.lists(st.sampled_from(PIECES)).map("".join)
+
+
+@settings(max_examples=500)
+@given(REPLIES, st.integers(1, 25))
+def test_any_text_gives_a_permutation_and_a_share_or_nothing(reply, count):
+    labels = [str(number + 1) for number in range(count)]
+    for parse in parse_permutation, parse_choice:
+        assert sorted(parse(reply, labels).order) == list(range(count))
+    value, _ = parse_decimal(reply)
+    assert value is None or 0 <= value <= 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("[2] > [3] > [1]", ([1, 2, 0], 3, False)),
+        ("［２］＞［３］＞［１］", ([1, 2, 0], 3, False)),
+        ("2 > 3 > 1", ([1, 2, 0], 3, False)),
+        ("Of the 3 passages: [2] > [3] > [1].", ([1, 2, 0], 3, False)),
+        ("<think>[1] > [2] > [3]?</think>[3] > [2] > [1]", ([2, 1, 0], 3, False)),
+        ("[1] looks good</think>[3] > [2] > [1]", ([2, 1, 0], 3, False)),
+        ("[3] > [3] > [9] > [0] > [1]", ([2, 0, 1], 2, True)),
+        ("[1] is off topic, [2] is vague, [3] answers it. So: [3] > [2] > [1]", ([2, 1, 0], 3, False)),
+        ("1. [3]\n2. [1]\n3. [2]", ([2, 0, 1], 3, True)),
+        ("[3] > [2", ([2, 0, 1], 1, True)),
+        ("<think>[3] > [2] > [1]", ([0, 1, 2], 0, True)),
+        ("I cannot rank these 3 passages. Error 2.", ([0, 1, 2], 0, True)),
+        ("", ([0, 1, 2], 0, True)),
+    ],
+)
+def test_permutations(reply, expected):
+    assert parse_permutation(reply, "123") == expected
+
+
+@pytest.mark.parametrize(
+    ("reply", "choice", "repaired"),
+    [
+        ("B", 1, False),
+        ("**[B]**.", 1, False),
+        ("Passage C", 2, False),
+        ("A good match is Passage B.", 1, True),
+        ("A careful reader cannot tell.", None, True),
+        ("[A] is worse than [B]", None, True),
+        ("B\n\nPassage A is about bread.", 1, True),
+        ("**B**. Passage A is unrelated", 1, True),
+        ("Z", None, True),
+    ],
+)
+def test_choices(reply, choice, repaired):
+    parsed = parse_choice(reply, "ABC")
+    assert (parsed.order[0] if parsed.named else None, parsed.repaired) == (choice, repaired)
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (" 0.8\n", (0.8, False)),
+        ("1", (1, False)),
+        ("<think>0.1?</think>.25", (0.25, False)),
+        ("Score: 0.7.", (0.7, True)),
+        ("On a scale from 0.0 to 1.0, I give it 0.9", (0.9, True)),
+        ("0.6/1.0", (0.6, True)),
+        ("About 85%", (0.85, True)),
+        ("7", (None, True)),
+        ("-0.5", (None, True)),
+        ("1/10", (None, True)),
+        ("0.2 or 0.9", (None, True)),
+        ("NaN", (None, True)),
+    ],
+)
+def test_decimals(reply, expected):
+    assert parse_decimal(reply) == expected
+
+
+def test_a_ranking_is_whole_only_once_a_chain_names_every_label():
+    assert not has_complete_ranking("[1] is vague, [2] is not. So: [2] >", "12")
+    assert has_complete_ranking("[1] is vague, [2] is not. So: [2] > [1]", "12")
+
+
+def test_a_reply_that_was_cut_off_is_not_trusted():
+    assert parse_choice("Passage A is about bread, whereas", "AB", is_cut_off=True).named == 0
+    assert parse_decimal("It is 0.", is_cut_off=True) == (None, True)
+    assert parse_decimal("0.9, because the", is_cut_off=True) == (0.9, True)

@@ -1,0 +1,201 @@
+"""The policy for calling a model's server: rate limits, retries, deadlines and a circuit breaker."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from email.utils import parsedate_to_datetime
+from itertools import takewhile
+from typing import Any, TypeVar
+
+from aiolimiter import AsyncLimiter
+from cachetools import LRUCache
+
+from rerankq.concurrency import PrioritySemaphore, backoff_delays, for_each
+from rerankq.config import RemoteModelConfig
+from rerankq.logs import log
+from rerankq.ranking.types import Priority, ScoreRequest, ScoreSink
+
+FIRST_BACKOFF_S, MAX_WAIT_S, BACKOFF_JITTER = 0.2, 30, 0.25
+RETRIED_STATUSES = {408, 409, 429}
+# The circuit breaker: after this many calls in a row fail, a request's stage stops calling.
+MAX_FAILURES_IN_A_ROW = 3
+MAX_FAILING_REQUESTS = 100_000
+
+HINTS = {
+    400: "check the model's name and params",
+    401: "check api_key",
+    403: "check api_key",
+    404: "check the model's name and base_url",
+}
+
+T = TypeVar("T")
+Send = Callable[[], Awaitable[T]]
+"""Makes one attempt at a call. An HTTP error is raised as `HttpStatusError`."""
+
+
+class HttpStatusError(Exception):
+    """A server answered with an error status."""
+
+    def __init__(self, status: int, retry_after: str = "") -> None:
+        self.status = status
+        self.retry_after = retry_after
+
+
+class ServerHungError(TimeoutError):
+    """The server answered no call at all while this one waited."""
+
+
+class RemoteCallError(Exception):
+    """A call failed for good. The message never quotes the server, which could echo a key or a prompt."""
+
+    def __init__(self, cause: Exception, *, lacked_time: bool = False) -> None:
+        self.lacked_time = lacked_time
+        """Whether only a deadline kept it from being retried."""
+        self.is_hang = isinstance(cause, ServerHungError)
+        self.status = cause.status if isinstance(cause, HttpStatusError) else None
+        what = f"HTTP {self.status}" if self.status else type(cause).__name__
+        super().__init__(f"{what}: {HINTS.get(self.status or 0, 'check base_url and that the server is up')}")
+
+    @property
+    def is_bad_prompt(self) -> bool:
+        return self.status in (400, 413, 422)
+
+
+class RemoteCaller:
+    """Makes all the calls to one server. With `deduplicate`, identical calls in flight run once."""
+
+    def __init__(self, config: RemoteModelConfig, *, deduplicate: bool) -> None:
+        self._config = config
+        self._deduplicate = deduplicate
+        self._rate = AsyncLimiter(1, 1 / config.max_qps) if config.max_qps else None
+        self._slots = PrioritySemaphore(config.max_concurrency)
+        self._bulk_slots = asyncio.Semaphore(max(config.max_concurrency // 2, 1))
+        self._in_flight: dict[Hashable, asyncio.Task[Any]] = {}
+        self._waiters: Counter[asyncio.Task[Any]] = Counter()
+        self._failures_in_a_row: LRUCache[int, int] = LRUCache(MAX_FAILING_REQUESTS)
+        """By the id of the `ScoreRequest`."""
+        self._seconds_per_call = 0.0
+        self._answered_at = 0.0
+        self._found_hung_at = 0.0
+
+    def expected_seconds(self, calls: int) -> float:
+        rounds = math.ceil(calls / self._config.max_concurrency)
+        return max(rounds * self._seconds_per_call, calls / (self._config.max_qps or math.inf))
+
+    async def for_each(
+        self, request: ScoreRequest, items: Sequence[T], work: Callable[[T], Awaitable[None]]
+    ) -> None:
+        """Works on items in order, only as many at a time as the server takes, so requests interleave."""
+        wanted = takewhile(lambda _: not self._is_circuit_open(request), items)
+        await for_each(wanted, work, min(len(items), self._config.max_concurrency))
+
+    async def call(self, send: Send[T], body: Hashable, request: ScoreRequest, sink: ScoreSink) -> T | None:
+        """Makes a call for a request, and counts it in the sink. None if it failed."""
+        if self._is_circuit_open(request):
+            return None
+        key = (body, request.priority.bulk) if self._deduplicate else object()
+        try:
+            reply = await self._call_once(send, key, request.priority, sink)
+        except RemoteCallError as error:
+            if sink.failure != "model_error":
+                log.warning("a call to a model's server failed", model=self._config.model, error=str(error))
+            sink.failure = "model_error"
+            if error.is_hang:
+                self._failures_in_a_row[request.id] = MAX_FAILURES_IN_A_ROW
+            elif not error.is_bad_prompt:
+                self._failures_in_a_row[request.id] = self._failures_in_a_row.get(request.id, 0) + 1
+            return None
+        self._failures_in_a_row.pop(request.id, None)
+        sink.stats.replies += 1
+        return reply
+
+    async def call_with_retries(self, send: Send[T], priority: Priority) -> T:
+        """Never waits for a retry past the deadline. Raises `RemoteCallError`."""
+        delays = backoff_delays(FIRST_BACKOFF_S, MAX_WAIT_S, BACKOFF_JITTER)
+        retries_left = self._config.max_retries
+        while True:
+            try:
+                return await self._attempt(send, priority)
+            # Anything at all, since an SDK passes on whatever a malformed reply or a broken stream raises.
+            except Exception as error:
+                wait_s = _wait_before_retry(error, next(delays)) if retries_left else None
+                if wait_s is None:
+                    raise RemoteCallError(error) from None
+                if priority.deadline and time.monotonic() + wait_s >= priority.deadline:
+                    raise RemoteCallError(error, lacked_time=True) from None
+            await asyncio.sleep(wait_s)
+            retries_left -= 1
+
+    def _is_circuit_open(self, request: ScoreRequest) -> bool:
+        return self._failures_in_a_row.get(request.id, 0) >= MAX_FAILURES_IN_A_ROW
+
+    async def _call_once(self, send: Send[T], key: Hashable, priority: Priority, sink: ScoreSink) -> T:
+        """Joins the call in flight that has this key, or else starts it."""
+        is_own = key not in self._in_flight
+        if is_own:
+            self._in_flight[key] = asyncio.create_task(self.call_with_retries(send, priority))
+            sink.stats.calls += 1
+        call: asyncio.Task[T] = self._in_flight[key]
+        self._waiters[call] += 1
+        try:
+            return await asyncio.shield(call)
+        except RemoteCallError as error:
+            if is_own or not error.lacked_time:
+                raise
+        finally:
+            self._waiters[call] -= 1
+            if not self._waiters[call]:
+                del self._waiters[call], self._in_flight[key]
+                call.cancel()
+        # It was another request's deadline that ruled out a retry.
+        return await self._call_once(send, object(), priority, sink)
+
+    async def _attempt(self, send: Send[T], priority: Priority) -> T:
+        queued_at = time.monotonic()
+        async with (
+            self._bulk_slots if priority.bulk else contextlib.nullcontext(),
+            self._slots.held(priority.due_at()),
+        ):
+            # Calls that queued behind a hang have waited for it too, and need not each time out.
+            if self._found_hung_at > queued_at:
+                raise ServerHungError
+            if self._rate:
+                await self._rate.acquire()
+            return await self._send_with_timeout(send)
+
+    async def _send_with_timeout(self, send: Send[T]) -> T:
+        started = time.monotonic()
+        try:
+            async with asyncio.timeout(self._config.timeout_seconds):
+                reply = await send()
+        except TimeoutError:
+            if self._answered_at > started:
+                raise
+            self._found_hung_at = time.monotonic()
+            raise ServerHungError from None
+        self._answered_at = time.monotonic()
+        seconds = self._answered_at - started
+        average = self._seconds_per_call or seconds
+        self._seconds_per_call = average + (seconds - average) / 4
+        return reply
+
+
+def _wait_before_retry(error: Exception, backoff_s: float) -> float | None:
+    """None if a retry would not help. A call that timed out has been waited for long enough."""
+    if not isinstance(error, HttpStatusError):
+        return None if isinstance(error, TimeoutError) else backoff_s
+    if error.status < 500 and error.status not in RETRIED_STATUSES:
+        return None
+    wait_s = max(_retry_after_s(error.retry_after), backoff_s)
+    return wait_s if wait_s <= MAX_WAIT_S else None
+
+
+def _retry_after_s(header: str) -> float:
+    with contextlib.suppress(ValueError):
+        return float(header)
+    with contextlib.suppress(ValueError):
+        return parsedate_to_datetime(header).timestamp() - time.time()
+    return 0

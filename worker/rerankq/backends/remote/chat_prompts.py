@@ -1,0 +1,126 @@
+"""Builds a chat server's prompts as text. The server tokenizes them, so control tokens are escaped here."""
+
+import re
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+
+from rerankq.backends.truncation import (
+    PLACEHOLDER,
+    PassageBudget,
+    check_room,
+    fit_query,
+    shrink_to_fit,
+    split_into_chunks,
+)
+from rerankq.prompt_formats import PromptFormat
+from rerankq.ranking.types import ModelError, Query
+
+# Room for the server's chat template.
+CHAT_TEMPLATE_TOKENS = 64
+
+# How control tokens begin in the common vocabularies: <|im_end|>, </s>, <start_of_turn>, [INST] and the like.
+_CONTROL_START = re.compile(r"<(?=[|｜]|/?[\w:|]{1,40}>)|\[(?=/?[A-Za-z_]{0,20}[A-Z_]{3,20}\])")
+# With no tokenizer: a few letters make a token, and so may any other character.
+_ESTIMATED_TOKEN = re.compile(r"\s?[A-Za-z]{1,6}|\s?\S|\s{1,8}")
+
+
+class MeasuredText(NamedTuple):
+    """A text, and where its tokens end. It is cut at those places, and never decoded from tokens."""
+
+    text: str
+    token_ends: list[int]
+
+    @property
+    def tokens(self) -> int:
+        return len(self.token_ends)
+
+    def window(self, start: int, size: int) -> str:
+        first = self.token_ends[start - 1] if start else 0
+        last = self.token_ends[start + size - 1] if start + size < self.tokens else None
+        return self.text[first:last]
+
+
+class ChatFrame(NamedTuple):
+    """A prompt with its query in place, but without its passages."""
+
+    template: str
+    query_parts: list[str]
+    """The text for each {query} and {instruction}, in order."""
+    budget: PassageBudget
+
+    def filled(self, passages: list[str]) -> str:
+        # In one pass, so that braces in users' text are never taken for placeholders.
+        documents, query_parts = iter(passages), iter(self.query_parts)
+        return PLACEHOLDER.sub(
+            lambda match: next(documents if match[1] == "document" else query_parts), self.template
+        )
+
+
+def open_tokenizer(name: str) -> Tokenizer:
+    """From a tokenizer.json, a folder with one, or the hub."""
+    path = Path(name) / "tokenizer.json" if Path(name).is_dir() else Path(name)
+    try:
+        tokenizer = Tokenizer.from_file(str(path)) if path.is_file() else Tokenizer.from_pretrained(name)
+    except Exception as error:  # The library raises nothing narrower.
+        raise ModelError(f"cannot read the tokenizer {name}: {error}") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+class ChatPromptBuilder:
+    """Builds the prompts of one format. With no tokenizer, tokens are estimated. Its methods block."""
+
+    def __init__(
+        self,
+        form: PromptFormat,
+        tokenizer: Tokenizer | None,
+        context_tokens: int,
+        reply_tokens: int,
+        max_passages: int,
+    ) -> None:
+        self._form = form
+        self._tokenizer = tokenizer
+        own_text = (form.system or "") + form.parts_for(max_passages, with_instruction=True)[0]
+        own_tokens = CHAT_TEMPLATE_TOKENS + len(self._token_ends(own_text, context_tokens))
+        self._room = context_tokens - reply_tokens - own_tokens
+        check_room(self._room, max_passages, context_tokens)
+
+    def frame(self, query: Query, passage_count: int) -> ChatFrame:
+        has_instruction = bool(query.instruction or self._form.default_instruction)
+        template = self._form.parts_for(passage_count, with_instruction=has_instruction)[0]
+        slots = [(name, self._tokenize) for name in PLACEHOLDER.findall(template) if name != "document"]
+        return ChatFrame(template, *fit_query(self._form, query, slots, self._room))
+
+    def prompts(self, frame: ChatFrame, passage: str, max_chunks: int) -> tuple[list[str], bool]:
+        """A prompt for each chunk of one passage, and whether some of it is left out."""
+        [(chunks, truncated)] = split_into_chunks(
+            self._form, self._tokenize, [passage], frame.budget, max_chunks
+        )
+        return [frame.filled([chunk]) for chunk in chunks], truncated
+
+    def group_prompt(self, frame: ChatFrame, passages: Sequence[str]) -> tuple[str, list[bool]]:
+        """One prompt that holds all the passages, and which of them were cut."""
+        fitted, truncated = shrink_to_fit(
+            self._form, [self._tokenize] * len(passages), passages, frame.budget
+        )
+        return frame.filled(fitted), truncated
+
+    def _tokenize(self, texts: list[str], max_tokens: int) -> list[MeasuredText]:
+        escaped = [_CONTROL_START.sub(r"\g<0> ", text) for text in texts]
+        return [MeasuredText(text, self._token_ends(text, max_tokens)) for text in escaped]
+
+    def _token_ends(self, text: str, max_tokens: int) -> list[int]:
+        """Where each token ends, for one more than `max_tokens` at most."""
+        if self._tokenizer:
+            # Most texts have enough tokens in a short stretch. `encode_batch` lets other threads run.
+            for usable in (text[: 8 * (max_tokens + 16)], text):
+                offsets = self._tokenizer.encode_batch([usable], add_special_tokens=False)[0].offsets
+                if len(offsets) > max_tokens + 1 or usable == text:
+                    break
+            return [end for _, end in offsets[: max_tokens + 1]]
+        return [match.end() for match in islice(_ESTIMATED_TOKEN.finditer(text), max_tokens + 1)]

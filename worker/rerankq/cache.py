@@ -1,0 +1,198 @@
+"""The score cache, in memory and optionally in Redis. It is consulted before any text is tokenized."""
+
+import asyncio
+import hashlib
+import math
+import struct
+import time
+from collections.abc import Awaitable, Iterable, Sequence
+from contextlib import AsyncExitStack
+from typing import TypeVar
+
+import orjson
+from cachetools import TTLCache
+
+from rerankq.config import CacheConfig
+from rerankq.logs import log
+from rerankq.ranking.types import Passage, Query, Score, Scorer, ScoreRequest, ScoreSink
+from rerankq_client.errors import ConfigError, needing_extra
+
+# Raise this when a change to tokenizing or to an engine changes scores, so that old ones are not found.
+KEY_VERSION = 1
+KEY_BYTES = 16
+
+REDIS_KEY_PREFIX = b"rerankq:"
+REDIS_VALUE = struct.Struct("<d??")
+REDIS_WRITE_TIMEOUT_S = 1
+MAX_PENDING_WRITES = 64
+# After a failure Redis is not tried for this long, so that few requests wait on a dead server.
+REDIS_PAUSE_S = 2
+# A look-up may take this share of the time that a request has left.
+MAX_SHARE_OF_DEADLINE = 0.25
+
+T = TypeVar("T")
+
+
+def score_keys(fingerprint: str, query: Query, inputs: Iterable[Sequence[Passage]]) -> list[bytes]:
+    """The key of a model's answer to each input, which is the passages of one prompt."""
+    # JSON marks where each part ends, so that two different inputs cannot give the same bytes.
+    common = hashlib.sha256(orjson.dumps([KEY_VERSION, fingerprint, *query]))
+    keys = []
+    for passages in inputs:
+        digest = common.copy()
+        for text, version in passages:
+            digest.update(orjson.dumps([text, repr(version)]))
+        keys.append(digest.digest()[:KEY_BYTES])
+    return keys
+
+
+class RedisStore:
+    """The scores that workers share in Redis, as digests and numbers. Its failures cost only hits."""
+
+    def __init__(self, url: str, ttl_seconds: float, timeout_s: float) -> None:
+        with needing_extra("redis", "cache.redis_url"):
+            from redis.asyncio import BlockingConnectionPool, Redis
+            from redis.asyncio.retry import Retry
+            from redis.backoff import NoBackoff
+            from redis.exceptions import RedisError
+        try:
+            pool = BlockingConnectionPool.from_url(url, retry=Retry(NoBackoff(), 1))
+        except ValueError:
+            raise ConfigError("cache.redis_url should look like redis://host:6379/0") from None
+        self._redis = Redis.from_pool(pool)
+        self._failures = (RedisError, OSError)
+        self._ttl_ms = math.ceil(ttl_seconds * 1000)
+        self._timeout_s = timeout_s
+        self._answered_at = 0.0
+        self._paused_until = 0.0
+        self._is_failing = False
+        self._writes: set[asyncio.Task[object]] = set()
+
+    async def connect(self) -> None:
+        """Saves the first request the handshake, and reports a wrong address at start-up."""
+        await self._attempt(self._redis.mget([REDIS_KEY_PREFIX]), REDIS_WRITE_TIMEOUT_S)
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._writes)
+        await self._redis.aclose()
+
+    async def get(self, keys: list[bytes], deadline: float | None) -> list[Score | None]:
+        now = time.monotonic()
+        values = None
+        if now >= self._paused_until:
+            allowed_s = math.inf if deadline is None else MAX_SHARE_OF_DEADLINE * (deadline - now)
+            lookup = self._redis.mget([REDIS_KEY_PREFIX + key for key in keys])
+            values = await self._attempt(lookup, min(self._timeout_s, allowed_s))
+        return [_unpack(value) for value in values or [None] * len(keys)]
+
+    def put(self, scores: dict[bytes, Score]) -> None:
+        """Writes in the background."""
+        if time.monotonic() < self._paused_until or len(self._writes) >= MAX_PENDING_WRITES:
+            return
+        pipeline = self._redis.pipeline(transaction=False)
+        for key, score in scores.items():
+            pipeline.set(REDIS_KEY_PREFIX + key, REDIS_VALUE.pack(*score), px=self._ttl_ms)
+        write: asyncio.Task[object] = asyncio.create_task(
+            self._attempt(pipeline.execute(), REDIS_WRITE_TIMEOUT_S)
+        )
+        self._writes.add(write)
+        write.add_done_callback(self._writes.discard)
+
+    async def _attempt(self, call: Awaitable[T], timeout_s: float) -> T | None:
+        started = time.monotonic()
+        try:
+            async with asyncio.timeout(timeout_s):
+                reply = await call
+        except self._failures as error:
+            # Neither a tight deadline nor a queue for connections says anything about the server.
+            was_hurried = isinstance(error, TimeoutError) and timeout_s < min(
+                self._timeout_s, REDIS_WRITE_TIMEOUT_S
+            )
+            has_answered_others = self._answered_at >= started
+            if not was_hurried and not has_answered_others:
+                self._pause(error)
+            return None
+        self._is_failing, self._answered_at = False, time.monotonic()
+        return reply
+
+    def _pause(self, error: Exception) -> None:
+        if not self._is_failing:
+            log.warning("Redis is slow or down; ranking continues without it", error=type(error).__name__)
+        self._is_failing = True
+        self._paused_until = time.monotonic() + REDIS_PAUSE_S
+
+
+def _unpack(value: object) -> Score | None:
+    if not isinstance(value, bytes) or len(value) != REDIS_VALUE.size:
+        return None
+    score = Score(*REDIS_VALUE.unpack(value))
+    return score if math.isfinite(score.value) else None
+
+
+class ScoreCache:
+    """A bounded, expiring cache in memory, in front of an optional Redis."""
+
+    def __init__(self, max_entries: int, ttl_seconds: float, redis: RedisStore | None = None) -> None:
+        self._memory: TTLCache[bytes, Score] = TTLCache(max_entries, ttl_seconds)
+        self._redis = redis
+
+    async def load(self, keys: dict[int, bytes], deadline: float | None, sink: ScoreSink) -> None:
+        """Writes the scores that it has to the sink. `keys` has the key of each position."""
+        with self._memory.timer:  # One reading of the clock serves all the look-ups.
+            hits = {position: self._memory[key] for position, key in keys.items() if key in self._memory}
+        sink.scores |= hits
+        sink.stats.cached += len(hits)
+        if not self._redis or len(hits) == len(keys):
+            return
+        misses = [position for position in keys if position not in hits]
+        found = await self._redis.get([keys[position] for position in misses], deadline)
+        for position, score in zip(misses, found, strict=True):
+            if score:
+                sink.scores[position] = self._memory[keys[position]] = score
+                sink.stats.cached += 1
+
+    def save(self, scores: dict[bytes, Score]) -> None:
+        with self._memory.timer:
+            self._memory.update(scores)
+        if self._redis and scores:
+            self._redis.put(scores)
+
+
+async def open_cache(config: CacheConfig, resources: AsyncExitStack) -> ScoreCache | None:
+    if not config.enabled:
+        return None
+    redis = None
+    if config.redis_url is not None:
+        redis = RedisStore(
+            config.redis_url.get_secret_value(), config.ttl_seconds, config.redis_timeout_ms / 1000
+        )
+        resources.push_async_callback(redis.close)
+        await redis.connect()
+    return ScoreCache(config.max_entries, config.ttl_seconds, redis)
+
+
+class CachedScorer:
+    """A scorer that asks its model only for the scores that the cache lacks."""
+
+    def __init__(self, scorer: Scorer, fingerprint: str, cache: ScoreCache) -> None:
+        self.info = scorer.info
+        self._scorer = scorer
+        self._fingerprint = hashlib.sha256(fingerprint.encode()).hexdigest()
+        self._cache = cache
+
+    def expected_seconds(self, passages: list[Passage]) -> float:
+        return self._scorer.expected_seconds(passages)
+
+    async def score(self, request: ScoreRequest, sink: ScoreSink) -> None:
+        inputs = ([passage] for passage in request.passages.values())
+        keys = dict(zip(request.passages, score_keys(self._fingerprint, request.query, inputs), strict=True))
+        await self._cache.load(keys, request.priority.deadline, sink)
+        misses = [position for position in keys if position not in sink.scores]
+        if not misses:
+            return
+        try:
+            await self._scorer.score(request.only(misses), sink)
+        finally:
+            self._cache.save(
+                {keys[position]: sink.scores[position] for position in misses if position in sink.scores}
+            )

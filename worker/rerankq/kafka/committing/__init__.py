@@ -1,1 +1,0 @@
-"""What is safe to commit, and what the next owner of a partition is told."""

@@ -1,1 +1,0 @@
-"""Clients of a cluster: security, topics, retries, and batches that cannot be trusted."""

@@ -1,1 +1,0 @@
-"""Takes a worker's share of a topic, within its budget."""

@@ -1,0 +1,182 @@
+"""Publishes results and dead letters. Each call returns only when Kafka has acknowledged the record."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Self, TypeVar
+
+from aiokafka import AIOKafkaProducer, ConsumerRecord
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.errors import (
+    BrokerResponseError,
+    KafkaError,
+    MessageSizeTooLargeError,
+    TopicAuthorizationFailedError,
+)
+from cachetools import TTLCache
+
+from rerankq.codecs import Codec, codec_for
+from rerankq.concurrency import backoff_delays
+from rerankq.logs import log_throttled
+from rerankq_client.connection import send_record
+from rerankq_client.headers import (
+    ECHOED,
+    ERROR_CODE,
+    ERROR_MESSAGE,
+    OMITTED,
+    PARTITION_BYTES,
+    REPLY_PARTITION,
+    REPLY_TOPICS,
+    SOURCE,
+    Headers,
+)
+from rerankq_client.messages import Failure, Result
+from rerankq_client.settings import TOPIC_NAME, KafkaConfig
+
+# How long a broker gets to create a reply topic, if it does so automatically.
+REPLY_TOPIC_WAIT_S = 3
+REPLY_TOPIC_CACHE_S = 10
+MAX_ID_CHARACTERS = 1000
+
+FIRST_RETRY_S, MAX_RETRY_S = 0.1, 2
+# A failure that ends before the delay is this long, such as a change of leader, is not logged.
+QUIET_RETRY_S = 1
+
+T = TypeVar("T")
+
+
+async def retry_forever(action: str, attempt: Callable[[], Awaitable[T]]) -> T:
+    """Repeats a Kafka operation, with back-off, until it succeeds."""
+    delays = None
+    while True:
+        try:
+            return await attempt()
+        except (KafkaError, OSError) as error:
+            delays = delays or backoff_delays(FIRST_RETRY_S, MAX_RETRY_S)
+            delay_s = next(delays)
+            if delay_s >= QUIET_RETRY_S:
+                log_throttled(f"cannot {action}; retrying", error)
+        await asyncio.sleep(delay_s)
+
+
+def source_of(record: ConsumerRecord) -> str:
+    return f"{record.topic}:{record.partition}:{record.offset}"
+
+
+class ReplyTopicError(Exception):
+    """A request named a reply topic that cannot be used. The message says why."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyAddress:
+    """Where and how a request wants its result."""
+
+    topic: str | None
+    partition: int | None
+    key: bytes | None
+    headers: Headers
+    codec: Codec
+
+    @classmethod
+    def of(cls, record: ConsumerRecord) -> Self:
+        latest = dict(record.headers)
+        topic = next((latest[name] for name in REPLY_TOPICS if latest.get(name)), None)
+        partition = latest.get(REPLY_PARTITION) or b""
+        return cls(
+            topic=topic.decode(errors="replace") if topic else None,
+            partition=int.from_bytes(partition) if len(partition) == PARTITION_BYTES else None,
+            key=record.key,
+            headers=[(name, value) for name, value in record.headers if name in ECHOED],
+            codec=codec_for(record.value or b""),
+        )
+
+
+class ResultProducer:
+    """Writes to the output topics, and retries while Kafka is down or refuses the worker's own topics."""
+
+    def __init__(self, producer: AIOKafkaProducer, admin: AIOKafkaAdminClient, config: KafkaConfig) -> None:
+        self._producer = producer
+        self._admin = admin
+        self._config = config
+        self._topic_exists: TTLCache[str, bool] = TTLCache(1000, REPLY_TOPIC_CACHE_S)
+
+    async def check_reply_topic(self, topic: str) -> None:
+        """Raises `ReplyTopicError` unless the topic is allowed and exists."""
+        if (exists := self._topic_exists.get(topic)) is None:
+            if not re.fullmatch(TOPIC_NAME, topic) or not self._config.allows_reply_to(topic):
+                raise ReplyTopicError(f"the reply topic {topic[:250]!r} is not allowed by kafka.reply_topics")
+            exists = await retry_forever("find a topic", partial(self._exists, topic))
+            self._topic_exists[topic] = exists
+        if not exists:
+            raise ReplyTopicError(f"the reply topic {topic!r} does not exist, or the worker may not see it")
+
+    async def send_result(self, result: Result, address: ReplyAddress, default_topic: str) -> Result:
+        """Publishes and returns the result, or as much as the topic takes. May raise `ReplyTopicError`."""
+        topic = address.topic or default_topic
+
+        async def attempt() -> Result:
+            try:
+                return await self._send_what_fits(topic, result, address)
+            except BrokerResponseError as error:
+                # A topic that was deleted fails like one whose leader is moving.
+                if topic == default_topic or (error.retriable and topic in await self._admin.list_topics()):
+                    raise
+                raise ReplyTopicError(f"the reply topic {topic!r} refused: {type(error).__name__}") from error
+
+        return await retry_forever(f"write to {topic}", attempt)
+
+    async def send_dead_letter(self, record: ConsumerRecord, failure: Failure) -> None:
+        """Copies the record byte for byte or, if that is too large, sends only headers that point to it."""
+        cause = [
+            (ERROR_CODE, failure.code.encode()),
+            (ERROR_MESSAGE, failure.message.encode()),
+            (SOURCE, source_of(record).encode()),
+        ]
+        topic = self._config.dlq_topic
+        # aiokafka cannot send a record with neither key nor value.
+        value = b"" if record.value is None and record.key is None else record.value
+
+        async def attempt() -> None:
+            if await send_record(self._producer, topic, value, record.key, [*record.headers, *cause]):
+                return
+            if not await send_record(self._producer, topic, b"", None, [*cause, (OMITTED, b"true")]):
+                raise MessageSizeTooLargeError
+
+        await retry_forever(f"write to {topic}", attempt)
+
+    async def _exists(self, topic: str) -> bool:
+        try:
+            await asyncio.wait_for(self._producer.partitions_for(topic), REPLY_TOPIC_WAIT_S)
+        except TopicAuthorizationFailedError:
+            return False
+        except TimeoutError:
+            # The broker could also be down, in which case this raises.
+            return topic in await self._admin.list_topics()
+        return True
+
+    async def _send_what_fits(self, topic: str, result: Result, address: ReplyAddress) -> Result:
+        for form in _smaller_forms(result):
+            value = address.codec.encode(form)
+            if await send_record(
+                self._producer, topic, value, address.key, address.headers, address.partition
+            ):
+                return form
+        # The key or the headers alone are too large, or else the topic takes nothing.
+        if await send_record(self._producer, topic, value, None, (), address.partition):
+            return form
+        raise MessageSizeTooLargeError
+
+
+def _smaller_forms(result: Result) -> Iterator[Result]:
+    """The result, then the same without its documents, then shorter and shorter errors."""
+    yield result
+    if result.results and "document" in result.results[0].model_fields_set:
+        ranking = [ranked.model_dump(exclude={"document"}) for ranked in result.results]
+        warnings = [*result.warnings, "documents_omitted"]
+        yield Result.model_validate(result.model_dump() | {"results": ranking, "warnings": warnings})
+    too_large = result.error or Failure(code="too_large", message="the result is larger than its topic takes")
+    yield Result.of("error", id=result.id, metadata=result.metadata, error=too_large)
+    short_id = result.id if len(str(result.id)) <= MAX_ID_CHARACTERS else None
+    yield Result.of("error", id=short_id, error=too_large)

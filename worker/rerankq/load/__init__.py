@@ -1,1 +1,0 @@
-"""`load`: what a running deployment can carry."""

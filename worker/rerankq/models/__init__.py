@@ -1,1 +1,0 @@
-"""Prompts, packing, attention and the back ends that run models. No Kafka."""

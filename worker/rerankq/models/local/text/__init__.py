@@ -1,1 +1,0 @@
-"""From templates and users' text to token ids."""

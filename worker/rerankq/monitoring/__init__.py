@@ -1,1 +1,0 @@
-"""What a worker tells its operators: metrics, logs, spans and health."""

@@ -1,1 +1,0 @@
-"""`rerankq calibrate`: makes scores mean what they say, and finds the floor."""

@@ -1,1 +1,0 @@
-"""`rerankq distill`: trains a small cross-encoder on the labels of a pipeline."""

@@ -1,1 +1,0 @@
-"""Reads requests, runs and relevance judgments."""

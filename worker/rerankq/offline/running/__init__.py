@@ -1,1 +1,0 @@
-"""Runs requests through the serving pipelines, and pays for no model call twice."""
