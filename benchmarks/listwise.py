@@ -1,6 +1,7 @@
 """Generated listwise sweeps of 16 concurrent requests, beside a loop that calls `generate` for each window.
 
 The loop gets the very prompts that rerankq ran, and writes as many tokens as each of its rankings has.
+It runs in the precision that rerankq chooses.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ from benchmarks import harness
 from benchmarks.interception import Interceptor
 from benchmarks.targets import Targets
 from rerankq import Config, Reranker
+from rerankq.backends.local.loading import choose_precisions
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -31,7 +33,8 @@ def record_windows(interceptor: Interceptor) -> list[list[int]]:
 
 @torch.inference_mode()
 def generate_each(prompts: list[list[int]], reply_tokens: int) -> float:
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    is_bf16 = choose_precisions("auto", torch.device("cpu"))[0] == "bf16"
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16 if is_bf16 else torch.float32)
     model.generate(torch.tensor([prompts[0][:64]]), max_new_tokens=4)
     started = time.perf_counter()
     for prompt in prompts:

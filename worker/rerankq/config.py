@@ -265,7 +265,9 @@ def _validate_as(
 def _is_default(value: Any, field: FieldInfo) -> bool:
     try:
         # Validated before it is compared, since a variable's value is text.
-        return value is None or bool(TypeAdapter[Any](field.annotation or Any).validate_python(value) == field.default)
+        return value is None or bool(
+            TypeAdapter[Any](field.annotation or Any).validate_python(value) == field.default
+        )
     except ValidationError:
         return False
 

@@ -16,7 +16,6 @@ from rerankq.engines.cpu.simd import (
     load,
     max_of_lanes,
     maximum,
-    minimum,
     prefetch,
     store,
     sum_of_lanes,
@@ -242,7 +241,7 @@ def _largest_score(row: int, columns: tuple[int, int], scratch: AttentionScratch
 def _exponentiate(row: int, columns: tuple[int, int], shift: float, scores: Array, weights: Array) -> float:
     total = broadcast(0)
     for column in range(columns[0], columns[1], LANES):
-        power = exp2(minimum(127, load(scores, (row, column)) - shift), is_float32(weights))
+        power = exp2(load(scores, (row, column)) - shift, is_float32(weights))
         store(weights, (row, column), power)
         total = total + power
     return sum_of_lanes(total)

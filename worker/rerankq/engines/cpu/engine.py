@@ -114,6 +114,7 @@ class PassMemory:
             cache_like=cache_like,
             read_tokens=tokens[layout.read_rows],
             output=self._buffer("output", (len(layout.read_rows), width), np.float32),
+            stages_done=np.zeros(math.ceil(layout.tokens / TILE_ROWS), np.int64),
         )
 
     def _place_in_buffer(self, layout: Layout, tokens: Array) -> Array:

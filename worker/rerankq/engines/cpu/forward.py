@@ -10,7 +10,15 @@ from rerankq.engines.cpu.kv_cache import Heads, cache_layer, store_heads
 from rerankq.engines.cpu.llvm import LANES
 from rerankq.engines.cpu.matmul import Linears, multiply
 from rerankq.engines.cpu.simd import load, store
-from rerankq.engines.cpu.team import Team, barrier, claim, single_thread, thread_range
+from rerankq.engines.cpu.team import (
+    Team,
+    barrier,
+    claim,
+    increment,
+    single_thread,
+    thread_range,
+    wait_for_count,
+)
 from rerankq.engines.cpu.tiles import TILE_ROWS
 
 # A layer's weights are read once for each block of rows, and a block's activations should stay in cache.
@@ -54,6 +62,8 @@ class Activations(NamedTuple):
     read_tokens: Array
     output: Array
     """The final hidden state of each of `read_tokens`."""
+    stages_done: Array
+    """For each block of rows. Zero at the start."""
 
 
 class Workspace(NamedTuple):
@@ -76,6 +86,8 @@ def forward(
 
     A thread claims whole blocks, and runs them in its `own` workspace. Where there are too few rows for
     that, the team runs each block together, in the `common` one.
+
+    An encoder's block depends only on those that it shares a prompt with, so it waits for no others.
     """
     layer_count = len(layers.qkv.panels)
     for stage in range(layer_count + 1):
@@ -83,15 +95,20 @@ def forward(
         tokens, hidden = (batch.read_tokens, batch.output) if is_last else (batch.tokens, batch.hidden)
         is_together = len(tokens) < team.size * MIN_BLOCK_ROWS
         block_count, block_rows = _blocks(len(tokens), 1 if is_together else team.size)
+        has_barrier = is_together or layers.heads.is_causal or stage >= layer_count - 1
         number = 0 if is_together else claim(team, stage)
         while number < block_count:
             # From the end, where a long causal prompt has its slowest rows.
-            start = (block_count - 1 - number) * block_rows
-            block = slice(start, start + block_rows)
+            place = block_count - 1 - number
+            block = slice(place * block_rows, (place + 1) * block_rows)
+            if not (layers.heads.is_causal or is_last):
+                _wait_for_prompts(tokens[block], stage, batch.stages_done, block_rows, team)
             workspace, block_team = (common, team) if is_together else (own, single_thread(team))
             _run_stage(stage, embeddings, layers, batch, tokens[block], hidden[block], workspace, block_team)
+            increment(batch.stages_done, place)
             number = number + 1 if is_together else claim(team, stage)
-        barrier(team)
+        if has_barrier:
+            barrier(team)
 
 
 @kernel
@@ -160,6 +177,15 @@ def _run_stage(
         cache = cache_layer(batch.cache_like, stage)
         store_heads(product, tokens, rows, layers.heads, embeddings.rotations, batch.queries, cache)
     barrier(team)
+
+
+@inline
+def _wait_for_prompts(tokens: Array, stage: int, stages_done: Array, block_rows: int, team: Team) -> None:
+    """Returns once the stages before `stage` are done for the whole of every prompt that `tokens` are in."""
+    first_row = tokens[0]["row"] - tokens[0]["index"]
+    last_row = tokens[-1]["row"] - tokens[-1]["index"] + tokens[-1]["length"] - 1
+    for place in range(first_row // block_rows, last_row // block_rows + 1):
+        wait_for_count(team, stages_done, place, stage)
 
 
 @inline

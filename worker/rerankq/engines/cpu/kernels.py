@@ -10,11 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rerankq.engines.cpu.jit import Array, inline, kernel, subroutine
-from rerankq.engines.cpu.llvm import LANES
+from rerankq.engines.cpu.llvm import HAS_AVX512, LANES
 from rerankq.engines.cpu.simd import (
     Vector,
     absolute,
     broadcast,
+    distance_from_integer,
     hadamard,
     is_float32,
     is_int8,
@@ -22,9 +23,11 @@ from rerankq.engines.cpu.simd import (
     low_bits_as_exponent,
     max_of_lanes,
     maximum,
+    minimum,
     store,
     sum_of_lanes,
     swap_neighbours,
+    times_power_of_two,
 )
 
 LOG2_E = math.log2(math.e)
@@ -187,13 +190,20 @@ def _write_row_for_pairs(source: Array, width: int, operand: Operand, row: int) 
 
 @inline
 def exp2(x: Vector, is_exact: bool) -> Vector:
-    """2 ** x, for x up to 127. It is exactly 0 from -127 down."""
-    x = maximum(-127, x)
+    """2 ** x. It is exactly 0 for minus infinity, and at least 2 ** 127 where it would overflow."""
+    if HAS_AVX512:
+        fraction = distance_from_integer(x)
+        return times_power_of_two(_exp2_of_fraction(fraction, is_exact), x - fraction)
+    x = minimum(127, maximum(-127, x))
     # Adding 1.5 * 2 ** 23 rounds to an integer, which is left in the lowest bits.
     shifted = x + (1.5 * 2**23 + 127)
     fraction = x - (shifted - (1.5 * 2**23 + 127))
-    power = polynomial(EXP2, fraction) if is_exact else polynomial(SHORT_EXP2, fraction)
-    return power * low_bits_as_exponent(shifted)
+    return _exp2_of_fraction(fraction, is_exact) * low_bits_as_exponent(shifted)
+
+
+@inline
+def _exp2_of_fraction(x: Vector, is_exact: bool) -> Vector:
+    return polynomial(EXP2, x) if is_exact else polynomial(SHORT_EXP2, x)
 
 
 @inline

@@ -21,7 +21,9 @@ from rerankq.engines.cpu.simd import (
     swap_neighbours,
 )
 from rerankq.engines.cpu.tiles import (
+    COLUMNS_AT_ONCE,
     store_panel_column,
+    store_panel_columns,
     store_panel_row,
 )
 
@@ -141,13 +143,17 @@ def _store_head(
     group, first_lane = heads.query_count // heads.key_count, first["index"] % LANES
     page = keys_at(first, prefix_page_count(first) * LANES + first["index"], cache, head)
     prefetch(page + cache.head_size, cache.head_size)
+    grouped_rows = len(product) // COLUMNS_AT_ONCE * COLUMNS_AT_ONCE
     for feature in range(0, heads.size, LANES):
         keys = page + feature * LANES * queries.itemsize
         values = keys + cache.head_size // 2
         key_column = (heads.query_count + head) * heads.size + feature
         value_column = key_column + heads.key_count * heads.size
+        for row in range(0, grouped_rows, COLUMNS_AT_ONCE):
+            store_panel_columns(keys, queries, first_lane + row, product, (row, key_column))
+        for row in range(grouped_rows, len(product)):
+            store_panel_column(keys, queries, first_lane + row, product, (row, key_column))
         for row in range(len(product)):
-            store_panel_column(keys, queries, first_lane + row, load(product, (row, key_column)))
             store_panel_row(values, queries, first_lane + row, load(product, (row, value_column)))
         # bf16 reads values two tokens at a time, and a stale one could be NaN.
         end = first["index"] + len(product)

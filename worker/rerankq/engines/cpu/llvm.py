@@ -83,6 +83,18 @@ def broadcast(builder: Any, scalar: Any) -> Any:
     return shuffle(builder, vector, [0] * LANES)
 
 
+def transpose(builder: Any, rows: list[Any]) -> list[Any]:
+    """The columns of a matrix whose sides are powers of 2, and that is no higher than it is wide."""
+    height, width = len(rows), rows[0].type.count
+    interleaved = [lane // 2 + lane % 2 * width for lane in range(2 * width)]
+    halves = interleaved[:width], interleaved[width:]
+    for _ in range(height.bit_length() - 1):
+        pairs = zip(rows[: height // 2], rows[height // 2 :], strict=True)
+        rows = [shuffle(builder, upper, lanes, lower) for upper, lower in pairs for lanes in halves]
+    starts = range(0, width, height)
+    return [shuffle(builder, row, range(start, start + height)) for row in rows for start in starts]
+
+
 def registers(builder: Any, vector: Any) -> list[Any]:
     return [shuffle(builder, vector, range(start, start + LANES // 2)) for start in (0, LANES // 2)]
 
@@ -91,6 +103,13 @@ def by_register(builder: Any, instruction: Callable[..., Any], *vectors: Any) ->
     """Applies an x86 instruction, which takes single registers, to whole vectors."""
     low, high = map(instruction, *(registers(builder, vector) for vector in vectors))
     return shuffle(builder, low, range(LANES), high)
+
+
+def avx512(builder: Any, name: str, register: Any, operand: Any) -> Any:
+    """A masked AVX-512 instruction on all of a register's floats."""
+    all_lanes, current_rounding = ir.IntType(16)(-1), WORD(4)
+    arguments = [register, operand, register, all_lanes, current_rounding]
+    return call(builder, f"llvm.x86.avx512.mask.{name}.ps.512", register.type, arguments)
 
 
 def multiply_add(builder: Any, left: Any, right: Any, total: Any) -> Any:

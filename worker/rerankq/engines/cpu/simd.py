@@ -100,6 +100,27 @@ def low_bits_as_exponent(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def distance_from_integer(_: Any, vector: Any) -> Any:
+    """x - round(x), and 0 for an infinity. Needs HAS_AVX512."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        to_nearest = llvm.WORD(8)
+        return llvm.by_register(builder, lambda x: llvm.avx512(builder, "reduce", x, to_nearest), *values)
+
+    return VECTOR(VECTOR), build
+
+
+@intrinsic
+def times_power_of_two(_: Any, vector: Any, exponents: Any) -> Any:
+    """For whole `exponents`. Needs HAS_AVX512."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return llvm.by_register(builder, lambda x, n: llvm.avx512(builder, "scalef", x, n), *values)
+
+    return VECTOR(VECTOR, VECTOR), build
+
+
+@intrinsic
 def from_int32_bits(_: Any, vector: Any) -> Any:
     """The numbers that a vector's bits stand for when they are read as integers."""
 

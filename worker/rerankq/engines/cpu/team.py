@@ -84,7 +84,7 @@ def thread_range(team: Team, count: int) -> tuple[int, int]:
 @inline
 def claim(team: Team, queue: int) -> int:
     """0 for the first member that asks of this queue, then 1, and so on."""
-    return _fetch_and_add(team.counters, CLAIMS + queue, 1)
+    return increment(team.counters, CLAIMS + queue)
 
 
 @inline
@@ -92,9 +92,21 @@ def barrier(team: Team) -> None:
     """Returns once all members have called it, or the call has been abandoned."""
     if team.size == 1:
         return
-    all_arrived = (_fetch_and_add(team.counters, ARRIVALS, 1) // team.size + 1) * team.size
+    all_arrived = (increment(team.counters, ARRIVALS) // team.size + 1) * team.size
+    wait_for_count(team, team.counters, ARRIVALS, all_arrived)
+
+
+@inline
+def increment(counters: Array, place: int) -> int:
+    """Adds 1 atomically, and returns the count before."""
+    return _fetch_and_add(counters, place, 1)
+
+
+@inline
+def wait_for_count(team: Team, counters: Array, place: int, count: int) -> None:
+    """Returns once a counter has reached `count`, or the call has been abandoned."""
     yields = 0
-    while _fetch_and_add(team.counters, ARRIVALS, 0) < all_arrived and not team.counters[IS_ABANDONED]:
+    while _fetch_and_add(counters, place, 0) < count and not team.counters[IS_ABANDONED]:
         yields += 1
         if yields < YIELDS_BEFORE_SLEEP:
             sched_yield()

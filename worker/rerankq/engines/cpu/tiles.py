@@ -30,6 +30,8 @@ from rerankq.engines.cpu.simd import VECTOR
 TILE_ROWS = 8 if HAS_AVX512 else 6
 TILE = types.UniTuple(VECTOR, TILE_ROWS)
 INDEX = cgutils.intp_t
+# One column takes a store for each word. So many side by side take no more.
+COLUMNS_AT_ONCE = 8
 
 
 @intrinsic
@@ -166,27 +168,40 @@ def store_panel_row(_: Any, panel: Any, like: Any, row: Any, vector: Any) -> Any
     return types.void(types.intp, like, types.intp, VECTOR), build
 
 
-@intrinsic
-def store_panel_column(_: Any, panel: Any, like: Any, column: Any, vector: Any) -> Any:
-    """Down the first LANES rows of the panel at an address, which has the type of the array `like`."""
+def _column_store(count: int) -> Any:
+    @intrinsic
+    def store(_: Any, panel: Any, like: Any, column: Any, source: Any, index: Any) -> Any:
+        """Stores `count` rows of `source`, from `index` on, as columns of the panel at an address.
 
-    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        panel, _, column, vector = values
-        if like.dtype == types.uint16:
-            vector = builder.bitcast(llvm.round_to_bf16(builder, vector), ir.VectorType(WORD, LANES // 2))
-        top = builder.gep(builder.inttoptr(panel, WORD.as_pointer()), [column])
-        for word in range(vector.type.count):
-            llvm.store(
-                builder, builder.gep(top, [INDEX(word * LANES)]), builder.extract_element(vector, WORD(word))
-            )
+        The panel has the type of the array `like`. Its first LANES rows are written.
+        """
 
-    return types.void(types.intp, like, types.intp, VECTOR), build
+        def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            panel, _, column, matrix, index = values
+            rows = _row_pointers(context, builder, source, matrix, index, count)
+            vectors = [llvm.load(builder, row, FLOATS) for row in rows]
+            if like.dtype == types.uint16:
+                vectors = [llvm.round_to_bf16(builder, each) for each in vectors]
+            words = ir.VectorType(WORD, LANES * like.dtype.bitwidth // 32)
+            transposed = llvm.transpose(builder, [builder.bitcast(each, words) for each in vectors])
+            top = builder.gep(builder.inttoptr(panel, WORD.as_pointer()), [column])
+            for row, vector in enumerate(transposed):
+                llvm.store(builder, builder.gep(top, [INDEX(row * LANES)]), vector)
+
+        return types.void(types.intp, like, types.intp, source, llvm.index_type(source)), build
+
+    return store
 
 
-def _row_pointers(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> list[Any]:
+store_panel_column, store_panel_columns = _column_store(1), _column_store(COLUMNS_AT_ONCE)
+
+
+def _row_pointers(
+    context: Any, builder: Any, array_type: Any, array: Any, index: Any, count: int = TILE_ROWS
+) -> list[Any]:
     first = llvm.element(context, builder, array_type, array, index)
     stride = llvm.row_stride(context, builder, array_type, array)
-    return [builder.gep(first, [builder.mul(stride, INDEX(row))]) for row in range(TILE_ROWS)]
+    return [builder.gep(first, [builder.mul(stride, INDEX(row))]) for row in range(count)]
 
 
 def _dot_fp32(builder: Any, left: Any, right: Any, total: Any) -> Any:
