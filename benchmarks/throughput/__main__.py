@@ -36,6 +36,10 @@ def entries_for(model: str, only: list[str] | None) -> dict[str, Entry]:
     entries = LLM_ENTRIES if model in LLMS else ENCODER_ENTRIES
     wanted = only or entries.keys() - (NOT_FOR_LARGER_MODELS if model in LARGER_MODELS else set())
     chosen = {name: entry for name, entry in entries.items() if name in wanted}
+    if not any(entry.is_reference for entry in chosen.values()):
+        raise SystemExit(
+            "errors are measured against a peer in fp32: add one, such as --only='OpenVINO fp32'"
+        )
     if any("llamacpp" in entry.kind for entry in chosen.values()) and not shutil.which("llama-server"):
         raise SystemExit(
             "llama-server is not on the PATH: install llama.cpp, or name the contenders with --only"

@@ -33,6 +33,11 @@ class Entry(NamedTuple):
     def is_ours(self) -> bool:
         return self.kind in ("kafka", "in process")
 
+    @property
+    def is_reference(self) -> bool:
+        """Whether errors can be measured against it."""
+        return self.precision == "fp32" and not self.is_ours
+
 
 OURS = {
     "rerankq": Entry("kafka", "auto", is_default=True),

@@ -99,9 +99,8 @@ def judge(case: Case, figures: dict[str, Figures], targets: Targets) -> None:
 
 
 def _reference(figures: dict[str, Figures]) -> Figures:
-    """The first peer in fp32, or else the first contender."""
-    exact = (each for each in figures.values() if each.precision == "fp32" and not each.entry.is_ours)
-    return next(exact, next(iter(figures.values())))
+    """The first peer in fp32."""
+    return next(each for each in figures.values() if each.entry.is_reference)
 
 
 def plot(results: dict[Case, dict[str, Figures]], path: str) -> None:
