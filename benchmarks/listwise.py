@@ -12,9 +12,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import harness
 from benchmarks.interception import Interceptor
+from benchmarks.measures import cpu_precision
 from benchmarks.targets import Targets
 from rerankq import Config, Reranker
-from rerankq.backends.local.loading import choose_precisions
+from rerankq.backends.local.loading import DTYPES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -33,8 +34,7 @@ def record_windows(interceptor: Interceptor) -> list[list[int]]:
 
 @torch.inference_mode()
 def generate_each(prompts: list[list[int]], reply_tokens: int) -> float:
-    is_bf16 = choose_precisions("auto", torch.device("cpu"))[0] == "bf16"
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16 if is_bf16 else torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPES[cpu_precision("auto")])
     model.generate(torch.tensor([prompts[0][:64]]), max_new_tokens=4)
     started = time.perf_counter()
     for prompt in prompts:

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModel
 
 from rerankq import Request, Result
+from rerankq.backends.local.loading import choose_precisions
 from rerankq_client.messages import document_text
 
 
@@ -18,6 +19,11 @@ def pairs_of(requests: Sequence[Request]) -> list[tuple[str, str]]:
 def logits_of(result: Result) -> list[float]:
     scores = [ranked.relevance_score for ranked in sorted(result.results, key=lambda ranked: ranked.index)]
     return [math.log(score / (1 - score)) for score in scores]
+
+
+def cpu_precision(setting: str) -> str:
+    """The precision that rerankq tries first on this CPU."""
+    return choose_precisions(setting, torch.device("cpu"))[0]
 
 
 def peak_flops(device: str, dtype: torch.dtype) -> float:

@@ -15,13 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from platformdirs import user_cache_path
 
 from benchmarks import harness
-from benchmarks.measures import logits_of, pairs_of
+from benchmarks.measures import cpu_precision, logits_of, pairs_of
 from rerankq import Config, Request, RerankClient, Reranker
-from rerankq.backends.local.loading import choose_precisions
 from rerankq.concurrency import for_each
 
 PEER_PACKAGES = ["gguf", "nncf", "onnx", "onnxruntime", "openvino", "sentence-transformers>=6"]
@@ -96,18 +94,14 @@ async def worker(servers: str, model: str, precision: str) -> AsyncIterator[Ours
     ):
         for _ in range(WARM_UP_REQUESTS):
             await client.rerank("warm", [])
-        yield Ours(client, _chosen(precision))
+        yield Ours(client, cpu_precision(precision))
 
 
 @contextlib.asynccontextmanager
 async def in_process(model: str, precision: str) -> AsyncIterator[Ours]:
     models = {"default": {"model": model, "device": "cpu", "precision": precision}}
     async with Reranker(Config(models=models), tune_process=True) as reranker:
-        yield Ours(reranker, _chosen(precision))
-
-
-def _chosen(precision: str) -> str:
-    return choose_precisions(precision, torch.device("cpu"))[0]
+        yield Ours(reranker, cpu_precision(precision))
 
 
 @contextlib.asynccontextmanager
