@@ -31,7 +31,6 @@ class FirstComeFirstServed:
 async def serve(stop: asyncio.Event) -> None:
     config = Config()
     worker = Worker(config)
-    await worker.create_topics()
     async with Reranker(config, tune_process=True) as reranker:
         await worker.run(FirstComeFirstServed(reranker), stop)
 

@@ -26,8 +26,8 @@ from rerankq.config import (
     WorkerConfig,
     load_config,
 )
-from rerankq.kafka.assignment import PartitionState
 from rerankq.kafka.offsets import Commit
+from rerankq.kafka.partition import PartitionState
 from rerankq.offline.labels import Labels, query_hash, training_queries
 from rerankq.prompt_formats import Profile, PromptFormat
 from rerankq.ranking.calibration import calibration_fingerprints, load_calibration

@@ -2,35 +2,46 @@
 
 import asyncio
 import contextlib
+import time
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from dataclasses import astuple, dataclass, field
 
-from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
 from rerankq import Config, Result
 from rerankq.kafka.offsets import Commit, CommitMetadata
+from rerankq.kafka.producer import retry_forever
+from rerankq_client.connection import open_admin, open_consumer
 
 INTERVAL_S = 0.2
 INSPECTION_TIMEOUT_S = 5
+HEALING_TIMEOUT_S = 60
 
 
 @dataclass(frozen=True)
 class Report:
-    acknowledged: int
-    missing: int
-    committed_early: int
+    acknowledged: int = 0
+    missing: int = 0
+    committed_early: int = 0
     """Requests that a commit or its metadata ever passed before their result was in the topic."""
-    lag: int
-    wrong: int
+    committed_backwards: int = 0
+    lag: int = 0
+    wrong: int = 0
     """Errors, and `ok` results with the wrong passage first."""
-    duplicates: int
-    degraded: int
+    duplicates: int = 0
+    degraded: int = 0
+    latencies: list[tuple[float, float]] = field(default_factory=list, repr=False)
+    """For each live request with a deadline: when it was sent, and the seconds until it was ranked."""
 
     @property
     def violations(self) -> int:
-        return self.missing + self.committed_early + self.lag + self.wrong
+        return self.missing + self.committed_early + self.committed_backwards + self.lag + self.wrong
+
+    def __add__(self, other: "Report") -> "Report":
+        return Report(*(own + theirs for own, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
 def record_id(topic: str, partition: int, offset: int) -> str:
@@ -39,55 +50,102 @@ def record_id(topic: str, partition: int, offset: int) -> str:
 
 
 class Audit:
+    """Audits the live and the bulk topics, for as long as none is deleted.
+
+    A request's metadata has the index of its relevant passage and, if it has a deadline, when it was sent.
+    """
+
     def __init__(self, config: Config, admin: AIOKafkaAdminClient, consumer: AIOKafkaConsumer) -> None:
         self.acknowledged: set[str] = set()
-        self._group = config.kafka.group_id
-        self._requests, self._results = (
-            [TopicPartition(topic, number) for number in range(config.kafka.partitions)]
-            for topic in config.kafka.topics(bulk=False)
-        )
+        self._kafka = config.kafka
         self._admin = admin
         self._consumer = consumer
+        self._inspecting = asyncio.Lock()
+        self._positions: dict[TopicPartition, int] = {}
         self._answers: Counter[object] = Counter()
         self._outcomes: Counter[str] = Counter()
+        self._latencies: dict[float, float] = {}
         self._committed_early: set[str] = set()
-        self._checked_below = dict.fromkeys(self._requests, 0)
-        consumer.assign(self._results)
+        self._checked_below: Counter[TopicPartition] = Counter()
 
-    async def watch(self, is_over: asyncio.Event) -> None:
-        while not is_over.is_set():
+    async def watch(self) -> None:
+        while True:
             with contextlib.suppress(KafkaError, OSError):
-                async with asyncio.timeout(INSPECTION_TIMEOUT_S):
-                    await self.inspect()
+                await self._inspect_briefly()
             await asyncio.sleep(INTERVAL_S)
 
-    async def inspect(self) -> Report:
+    async def settled(self) -> Report:
+        """The report, once the workers have caught up or have had long enough."""
+        give_up_at = time.monotonic() + HEALING_TIMEOUT_S
+        while True:
+            report = await retry_forever("audit", self._inspect_briefly)
+            if not report.lag or time.monotonic() > give_up_at:
+                return report
+            await asyncio.sleep(INTERVAL_S)
+
+    async def _inspect_briefly(self) -> Report:
+        async with self._inspecting, asyncio.timeout(INSPECTION_TIMEOUT_S):
+            return await self._inspect()
+
+    async def _inspect(self) -> Report:
+        kafka = self._kafka
+        requests = await self._partitions_of(kafka.requests_topic, kafka.bulk_requests_topic)
+        results = await self._partitions_of(kafka.results_topic, kafka.bulk_results_topic)
+        if self._positions.keys() != set(results):
+            self._consumer.assign(results)
+            for partition in results:
+                self._consumer.seek(partition, self._positions.setdefault(partition, 0))
         # Commits first: a result that was acknowledged before one of them is then sure to be read.
-        commits = await self._admin.list_consumer_group_offsets(self._group, None, self._requests)
-        ends = await self._consumer.end_offsets(self._requests + self._results)
-        for partition in self._results:
-            while await self._consumer.position(partition) < ends[partition]:
-                self._count(Result.model_validate_json((await self._consumer.getone(partition)).value))
+        commits = await self._admin.list_consumer_group_offsets(kafka.group_id, None, requests)
+        ends = await self._consumer.end_offsets(requests + results)
+        while any(self._positions[partition] < ends[partition] for partition in results):
+            self._count(await self._consumer.getone())
         for partition, commit in commits.items():
-            finished = CommitMetadata.read(Commit(commit.offset, commit.metadata or "")).finished()
-            for run in range(self._checked_below[partition], commit.offset), *finished:
-                claimed = (record_id(*partition, offset) for offset in run)
+            offset = max(commit.offset, 0)
+            self._outcomes["backwards"] += offset < self._checked_below[partition]
+            finished = CommitMetadata.read(Commit(offset, commit.metadata or "")).finished()
+            for run in range(self._checked_below[partition], offset), *finished:
+                claimed = (record_id(*partition, each) for each in run)
                 self._committed_early.update(id for id in claimed if id not in self._answers)
-            self._checked_below[partition] = max(commit.offset, 0)
+            self._checked_below[partition] = offset
         return Report(
             acknowledged=len(self.acknowledged),
             missing=len(self.acknowledged - self._answers.keys()),
             committed_early=len(self._committed_early),
-            lag=sum(ends[partition] - offset for partition, offset in self._checked_below.items()),
+            committed_backwards=self._outcomes["backwards"],
+            lag=sum(ends[partition] - self._checked_below[partition] for partition in requests),
             wrong=self._outcomes["wrong"],
             duplicates=self._answers.total() - len(self._answers),
             degraded=self._outcomes["degraded"],
+            latencies=list(self._latencies.items()),
         )
 
-    def _count(self, result: Result) -> None:
-        """A request's metadata is the index of its relevant passage."""
+    async def _partitions_of(self, *topics: str) -> list[TopicPartition]:
+        return [
+            TopicPartition(topic["topic"], each["partition"])
+            for topic in await self._admin.describe_topics()
+            if topic["topic"] in topics
+            for each in topic["partitions"]
+        ]
+
+    def _count(self, record: ConsumerRecord) -> None:
+        self._positions[TopicPartition(record.topic, record.partition)] = record.offset + 1
+        result = Result.model_validate_json(record.value)
         self._answers[result.id] += 1
         if result.status in ("partial", "fallback"):
             self._outcomes["degraded"] += 1
-        elif result.error or result.results[0].index != result.metadata:
+        elif result.error or result.results[0].index != result.metadata["relevant"]:
             self._outcomes["wrong"] += 1
+        if sent_at := result.metadata.get("sent_at"):
+            seconds = float("inf") if result.reason == "deadline" else record.timestamp / 1000 - sent_at
+            self._latencies[sent_at] = min(seconds, self._latencies.get(sent_at, seconds))
+
+
+@contextlib.asynccontextmanager
+async def auditing(config: Config) -> AsyncIterator[Audit]:
+    async with open_admin(config) as admin, open_consumer(config, fetch_max_wait_ms=50) as consumer:
+        audit = Audit(config, admin, consumer)
+        async with asyncio.TaskGroup() as tasks:
+            watching = tasks.create_task(audit.watch())
+            yield audit
+            watching.cancel()

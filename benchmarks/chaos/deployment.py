@@ -1,4 +1,4 @@
-"""Everything that a fault can hit: the broker, Redis, a remote model and the worker processes."""
+"""Everything that a fault can hit: Kafka, Redis, a remote model and the worker processes."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchmarks import harness
+from benchmarks.chaos.cluster import Cluster
 from benchmarks.servers import RedisServer, ScriptedServer
 from benchmarks.texts import RELEVANT
 from rerankq import Config
@@ -38,22 +39,26 @@ async def local_broker() -> AsyncIterator[LocalBroker]:
 
 
 class Deployment:
-    """Has topics of its own and, between faults, one worker. Its model is remote unless `model` names one."""
+    """Has topics of its own and, between faults, `workers` workers. Its model is remote, or `model`."""
 
     def __init__(
         self,
-        broker: LocalBroker,
+        brokers: Cluster | LocalBroker,
         program: Sequence[str] = harness.SERVE,
         model: str | None = None,
+        workers: int = 1,
         **kafka: Any,
     ) -> None:
-        self.broker = broker
+        self.kafka = brokers
+        self._initial_workers = workers
         self.workers: list[Process] = []
         self.server = ScriptedServer(judge)
         self.redis = RedisServer()
+        # Shorter than a slow reply, so that a clean stop also hands unfinished records over.
+        self.settings: dict[str, Any] = {"worker": {"drain_ms": 1200}}
         self._program = program
         self._model = model
-        self._kafka = harness.own_topics(broker.bootstrap_servers, **{"partitions": 6} | kafka)
+        self._kafka = harness.own_topics(brokers.bootstrap_servers, **{"partitions": 6} | kafka)
         self.config = Config(kafka=self._kafka)
         self._resources = contextlib.AsyncExitStack()
 
@@ -64,7 +69,7 @@ class Deployment:
             await resources.enter_async_context(self.server)
             await resources.enter_async_context(self.redis)
             resources.push_async_callback(self._kill_all)
-            await self.add_worker()
+            await asyncio.gather(*(self.add_worker() for _ in range(self._initial_workers)))
             self._resources = resources.pop_all()
         return self
 
@@ -79,14 +84,12 @@ class Deployment:
             print(f"The end of a worker's log, {log.name}:", *events[-10:], sep="\n", file=sys.stderr)
 
     async def add_worker(self) -> None:
-        remote = self.server.settings(revision="1", max_concurrency=64)
+        remote = self.server.settings(revision="1", max_concurrency=256)
         settings = {
             "kafka": self._kafka,
             "cache": {"redis_url": self.redis.url},
             "models": {"default": {"model": self._model} if self._model else remote},
-            # Shorter than a slow reply, so that a clean stop also hands unfinished records over.
-            "worker": {"drain_ms": 500},
-        }
+        } | self.settings
         with tempfile.NamedTemporaryFile(dir=self._logs, delete=False) as log:
             worker = await asyncio.create_subprocess_exec(
                 sys.executable, *self._program, env=harness.environment(settings), stderr=log
@@ -102,6 +105,10 @@ class Deployment:
         if await worker.wait() and how == signal.SIGTERM:
             raise RuntimeError(f"a worker exited with {worker.returncode} on SIGTERM")
         self.workers.remove(worker)
+
+    async def end_all_workers(self) -> None:
+        while self.workers:
+            await self.end_oldest_worker()
 
     async def _kill_all(self) -> None:
         for process in self.workers:

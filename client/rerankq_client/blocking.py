@@ -24,8 +24,11 @@ class BlockingRerankClient:
         config: ClientConfig | Path | str | None = None,
         bulk: bool = False,
         timeout: float | None = DEFAULT_TIMEOUT_S,
+        require_kafka: bool = False,
     ) -> None:
-        self._client = RerankClient(bootstrap_servers, config=config, bulk=bulk, timeout=timeout)
+        self._client = RerankClient(
+            bootstrap_servers, config=config, bulk=bulk, timeout=timeout, require_kafka=require_kafka
+        )
         self._loop = asyncio.new_event_loop()
         self._closed = asyncio.Event()
         self._owner_pid: int | None = os.getpid()

@@ -24,6 +24,10 @@ class BrokerError(RerankqError):
     """Kafka cannot be started or reached, or refused an operation."""
 
 
+class BrokerOutageError(BrokerError):
+    """Kafka does not answer now, and nothing shows that a setting is wrong."""
+
+
 class RerankTimeoutError(RerankqError, TimeoutError):
     """No result came in time. The request stays in Kafka, and a worker may still answer it."""
 

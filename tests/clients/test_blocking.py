@@ -52,5 +52,5 @@ def test_a_forked_process_is_told_to_make_its_own(config, monkeypatch):
 
 def test_failing_to_connect_leaves_no_thread():
     with pytest.raises(RerankqError, match="cannot reach Kafka"):
-        BlockingRerankClient(f"127.0.0.1:{free_port()}")
+        BlockingRerankClient(f"127.0.0.1:{free_port()}", require_kafka=True)
     assert "rerankq-client" not in [thread.name for thread in threading.enumerate()]

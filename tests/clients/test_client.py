@@ -8,9 +8,9 @@ from aiokafka import TopicPartition
 from rerankq import RerankClient, RerankTimeoutError
 from rerankq.concurrency import first_of
 from rerankq.dev_broker import free_port
-from rerankq_client.client import ReplyConsumer
 from rerankq_client.connection import open_consumer
 from rerankq_client.errors import BrokerError
+from rerankq_client.replies import ReplyConsumer
 from tests.support.helpers import order
 from tests.support.kafka import GatedRanker, produce, records_in, running_worker
 
@@ -56,7 +56,7 @@ async def test_several_mebibytes_go_both_ways_and_more_than_the_limit_is_refused
 async def test_an_absent_broker_is_named():
     servers = f"127.0.0.1:{free_port()}"
     with pytest.raises(BrokerError, match=f"cannot reach Kafka at {servers}"):
-        await RerankClient(servers).__aenter__()
+        await RerankClient(servers, require_kafka=True).__aenter__()
 
 
 def test_the_client_loads_no_torch():

@@ -1,44 +1,42 @@
 """The short chaos run: each fault once. `python -m benchmarks.chaos` is the long one."""
 
 import asyncio
-import random
 
 import pytest
 
+from benchmarks.chaos.cluster import Cluster
 from benchmarks.chaos.deployment import SLOW, Deployment, judge
-from benchmarks.chaos.faults import CLEAN, ROUGH, redis_dies, sigkill
-from benchmarks.chaos.run import SHORT_SESSION, run
-from rerankq.dev_broker import LocalBroker
+from benchmarks.chaos.faults import CLEAN, ROUGH, Fault, redis_dies, sigkill
+from benchmarks.chaos.run import SHORT_SESSION, ChaosRun
 from tests.support.programs import needs
 
 pytestmark = needs("redis-server")
 
 
 @pytest.fixture(scope="module")
-def broker(tmp_path_factory):
-    broker = LocalBroker(tmp_path_factory.mktemp("chaos"))
-    asyncio.run(broker.start())
-    yield broker
-    broker.kill()
+def cluster(tmp_path_factory):
+    cluster = asyncio.run(Cluster(tmp_path_factory.mktemp("chaos"), fence_s=4).__aenter__())
+    yield cluster
+    asyncio.run(cluster.__aexit__())
 
 
-async def test_clean_faults_lose_and_repeat_nothing(broker):
-    async with Deployment(broker) as deployment:
-        report = await run(deployment, list(CLEAN), 500, random.Random(0))
-    assert (report.acknowledged, report.violations, report.duplicates) == (500, 0, 0), report
+async def test_clean_faults_lose_and_repeat_nothing(cluster):
+    async with Deployment(cluster, workers=2) as deployment:
+        report = await ChaosRun(deployment, CLEAN, 500).run()
+    assert (report.acknowledged, report.violations, report.duplicates) == (800, 0, 0), report
     assert report.degraded, "no request met the dead model"
 
 
-async def test_the_audit_fails_a_worker_that_commits_too_early(broker):
-    async with Deployment(broker, ["-m", "benchmarks.chaos.hasty_worker"], **SHORT_SESSION) as deployment:
+async def test_the_audit_fails_a_worker_that_commits_too_early(cluster):
+    async with Deployment(cluster, ["-m", "benchmarks.chaos.hasty_worker"], **SHORT_SESSION) as deployment:
         # Slow requests hang, and the first fault leaves time for a commit before the kill.
         deployment.server.script = lambda prompt: None if SLOW in prompt else judge(prompt)
-        report = await run(deployment, [redis_dies, sigkill], 500, random.Random(0))
+        report = await ChaosRun(deployment, [Fault(redis_dies, 2), Fault(sigkill, 2)], 500).run()
     assert report.committed_early
     assert report.missing
 
 
-async def test_rough_faults_lose_nothing(broker):
-    async with Deployment(broker, **SHORT_SESSION) as deployment:
-        report = await run(deployment, list(ROUGH), 1000, random.Random(0))
-    assert (report.acknowledged, report.violations) == (1000, 0), report
+async def test_rough_faults_lose_nothing(cluster):
+    async with Deployment(cluster, workers=2, **SHORT_SESSION) as deployment:
+        report = await ChaosRun(deployment, ROUGH, 1000).run()
+    assert (report.acknowledged, report.violations) == (2000, 0), report

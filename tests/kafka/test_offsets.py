@@ -2,7 +2,9 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from rerankq.kafka.offsets import MAX_METADATA_BYTES, NEVER_COMMITTED, Commit, OffsetTracker
+from rerankq.kafka.offsets import MAX_METADATA_BYTES, NEVER_COMMITTED, Commit, CommitMetadata, OffsetTracker
+from rerankq.kafka.partition import PartitionState
+from rerankq_client.aiokafka_compat.network import TopicId
 
 OFFSETS = [offset for offset in range(3, 60) if offset % 7]
 
@@ -88,5 +90,14 @@ def test_foreign_metadata_skips_nothing(metadata):
     assert all(map(OffsetTracker(Commit(40, metadata)).start, range(40, 50)))
 
 
-def test_a_log_that_starts_again_is_not_mistaken_for_finished_work():
-    assert all(map(OffsetTracker(Commit(4, '{"rerankq":1,"offset":4,"runs":[1,3]}')).start, range(10)))
+def test_a_record_that_is_read_again_needs_an_answer_only_if_it_has_none():
+    tracker = OffsetTracker(Commit(4, '{"rerankq":1,"offset":4,"runs":[1,3]}'))
+    assert [offset for offset in range(4, 10) if tracker.start(offset)] == [4, 8, 9]
+    tracker.finish(8)
+    assert [offset for offset in range(4, 11) if tracker.start(offset)] == [4, 9, 10]
+
+
+def test_a_commit_is_void_only_on_a_later_topic_of_the_same_cluster():
+    metadata = CommitMetadata(rerankq=1, offset=4, topic_id=TopicId("cluster", "first"))
+    topics = [TopicId("cluster", "second"), TopicId("cluster", "first"), TopicId("mirror", "second"), None]
+    assert [PartitionState(metadata.to_commit(), topic).read_from for topic in topics] == [0, 4, 4, 4]

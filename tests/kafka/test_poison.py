@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 
 from rerankq.kafka.assignment import Assignment
 from rerankq.kafka.backpressure import InFlightLimiter
+from rerankq.kafka.committer import OffsetCommitter
 from rerankq.kafka.offsets import NEVER_COMMITTED, CommitMetadata
+from rerankq.kafka.partition import PartitionState
 from rerankq.kafka.poison import PoisonMessageDetector, Quarantine
 from rerankq.kafka.worker import Worker
 from rerankq.scheduler.types import DeviceError
@@ -39,22 +41,26 @@ class CrashError(Exception):
 class Partition:
     """A partition of END records, standing in for the consumer and the handler of each `Assignment` of it."""
 
+    bulk = False
+
     def __init__(self):
         self.committed = NEVER_COMMITTED
 
     async def own(self, *, crashes_on=None, records=None):
         """Runs one owner, which starts all the records, until it crashes or has answered them."""
         self._crashes_on, self._has_crashed = crashes_on, False
-        limiter = InFlightLimiter(100, 100)
         with contextlib.suppress(ExceptionGroup):
             async with asyncio.TaskGroup() as tasks:
-                assignment = Assignment(self, self, limiter, Quarantine([limiter]), tasks)
-                await assignment.resume({PARTITION: self.committed})
-                assignment.partitions[PARTITION].poison.observe_end_offset(END)
+                limiter, quarantine = InFlightLimiter(100, 100), Quarantine(lambda: False)
+                assignment = Assignment(
+                    OffsetCommitter(self.commit), self, limiter, quarantine, tasks.create_task
+                )
+                await assignment.resume({PARTITION: (state := PartitionState(self.committed))})
+                state.observe_end_offset(END)
                 offsets = range(self.committed.offset, END) if records is None else records
-                await assignment.start([self._record(offset) for offset in offsets])
-                await assignment.drain(10)
-                await assignment.revoke()
+                assignment.start([self._record(offset) for offset in offsets])
+                await asyncio.gather(*state.tasks)
+                await assignment.suspend()
         assert self._has_crashed == (crashes_on is not None)
         return PoisonMessageDetector(CommitMetadata.read(self.committed))
 
@@ -62,17 +68,20 @@ class Partition:
         if not self._has_crashed:
             self.committed = commits[PARTITION]
 
-    async def prepare(self, record, crash_count):
+    async def prepare(self, record, *_):
         if record.offset == self._crashes_on:
             self._has_crashed = True
             raise CrashError
+        return "reply"
 
     async def deliver(self, record, reply):
         pass
 
     @staticmethod
     def _record(offset):
-        return SimpleNamespace(**PARTITION._asdict(), offset=offset, key=None, value=b"", headers=())
+        return SimpleNamespace(
+            **PARTITION._asdict(), offset=offset, key=None, value=b"", headers=(), timestamp=0
+        )
 
 
 @given(st.integers(0, END - 1), st.lists(st.booleans(), min_size=5, max_size=5))

@@ -18,7 +18,7 @@ from rerankq import Result
 from rerankq.kafka.backpressure import poll, size_of
 from rerankq.kafka.record_batches import FetchedBatches, UnreadableValue
 from rerankq.kafka.worker import Worker
-from rerankq_client.aiokafka_compat import reading_batches_with
+from rerankq_client.aiokafka_compat.records import reading_batches_with
 from rerankq_client.connection import open_consumer, open_producer
 from tests.support.helpers import eventually
 from tests.support.kafka import (

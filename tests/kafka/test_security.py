@@ -213,7 +213,7 @@ async def test_a_worker_process_shows_no_secret_and_listens_only_on_loopback(con
 async def test_a_worker_is_not_ready_while_the_broker_is_silent_and_can_still_stop(
     secured, config_for, monkeypatch
 ):
-    config, jvm = config_for("TLS", **TRUST, session_timeout_ms=1000), secured.broker._process
+    config, jvm = config_for("TLS", **TRUST, session_timeout_ms=1000), secured.broker
     try:
         async with running_worker(config, GatedRanker()) as worker:
             await eventually(lambda: worker.is_ready)
@@ -221,7 +221,7 @@ async def test_a_worker_is_not_ready_while_the_broker_is_silent_and_can_still_st
             await eventually(lambda: not worker.is_ready)
             jvm.send_signal(signal.SIGCONT)
             await eventually(lambda: worker.is_ready)
-            monkeypatch.setattr("rerankq.kafka.assignment.COMMIT_TIMEOUT_S", 0.1)
+            monkeypatch.setattr("rerankq.kafka.committer.COMMIT_TIMEOUT_S", 0.1)
             monkeypatch.setattr("rerankq_client.connection.CLOSE_TIMEOUT_S", 0.1)
             jvm.send_signal(signal.SIGSTOP)
     finally:

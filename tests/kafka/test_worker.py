@@ -2,18 +2,15 @@
 
 import asyncio
 import contextlib
-from operator import attrgetter
 
 import orjson
 import pytest
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
-from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
-from aiokafka.errors import CorruptRecordException, NotEnoughReplicasError, NotLeaderForPartitionError
+from aiokafka.errors import CorruptRecordException, NotEnoughReplicasError
 
 from rerankq import Result
 from rerankq.kafka.worker import Worker
-from rerankq_client.aiokafka_compat import has_failed
 from rerankq_client.connection import open_admin
 from rerankq_client.errors import BrokerError
 from tests.support.helpers import eventually
@@ -54,10 +51,14 @@ async def test_records_finish_out_of_order_and_the_commit_waits_for_the_slowest(
     await produce(config, body(0), body(1, "slow"), body(2), body(3), partition=0)
     async with running_worker(config, ranker):
         assert ids(await await_results(config, 3)) == [0, 2, 3]
-        await await_commit(config, 1, '{"rerankq":1,"offset":1,"runs":[1,2],"held":true}')
+
+        async def tells_of_the_rest():
+            return (await await_commit(config, 1)).items() >= {"runs": [1, 2], "held": True}.items()
+
+        await eventually(tells_of_the_rest)
         ranker.gates[1].set()
         await await_commit(config, 4)
-    assert (await committed(config)).metadata == '{"rerankq":1,"offset":4}'
+    assert (await await_commit(config, 4)).keys() == {"rerankq", "offset", "topic_id"}
 
 
 async def test_an_offset_is_not_committed_until_its_result_is_acknowledged(config, ranker, monkeypatch):
@@ -169,18 +170,18 @@ async def test_records_dropped_by_a_failed_poll_are_fetched_again(config, ranker
         assert ids(await await_results(config, 2)) == [0, 1]
 
 
-@pytest.mark.parametrize("part", ["_fetcher._fetch_task", "_sender._sender_task"])
-async def test_a_worker_whose_kafka_client_has_died_ends(config, ranker, monkeypatch, part):
-    def break_and_check(client):
-        with contextlib.suppress(AttributeError):
-            attrgetter(part)(client).cancel()
-        return has_failed(client)
-
-    monkeypatch.setattr("rerankq.kafka.admin.has_failed", break_and_check)
-    await (worker := Worker(config)).create_topics()
+@pytest.mark.parametrize(
+    "part",
+    [
+        "consumer.fetcher.Fetcher._get_actions_per_node",
+        "producer.message_accumulator.MessageAccumulator.drain_by_nodes",
+    ],
+)
+async def test_a_worker_whose_kafka_client_has_died_ends_and_says_why(config, ranker, monkeypatch, part):
+    monkeypatch.setattr(f"aiokafka.{part}", lambda *_, **__: 1 / 0)
     with pytest.raises(ExceptionGroup) as raised:
-        await worker.run(ranker, asyncio.Event())
-    assert raised.group_contains(BrokerError, match="client has failed")
+        await Worker(config).run(ranker, asyncio.Event())
+    assert raised.group_contains(BrokerError, match="client has failed.*ZeroDivisionError")
 
 
 async def test_lag_counts_records_in_flight_and_those_that_a_full_worker_has_not_fetched(config, ranker):
@@ -194,27 +195,6 @@ async def test_lag_counts_records_in_flight_and_those_that_a_full_worker_has_not
         await eventually(lambda: worker.lag() == expected)
     [first] = answered
     assert (first.request.id, first.result.id, first.headers, first.bulk) == (0, 0, (("mine", b"x"),), False)
-
-
-async def test_a_reply_topic_that_vanishes_does_not_hold_its_record_for_ever(config, ranker, monkeypatch):
-    await create_topic(config, topic := f"{config.kafka.results_topic}.gone")
-    send, list_topics = AIOKafkaProducer.send_and_wait, AIOKafkaAdminClient.list_topics
-
-    async def send_elsewhere(sender, to, *arguments, **options):
-        if to == topic:
-            raise NotLeaderForPartitionError
-        return await send(sender, to, *arguments, **options)
-
-    async def list_others(admin):
-        return [name for name in await list_topics(admin) if name != topic]
-
-    # Injected, since this broker would create the topic again.
-    monkeypatch.setattr(AIOKafkaProducer, "send_and_wait", send_elsewhere)
-    monkeypatch.setattr(AIOKafkaAdminClient, "list_topics", list_others)
-    await produce(config, body(0), headers=[("reply_to", topic.encode())])
-    async with running_worker(config, ranker):
-        [result] = await await_results(config, 1)
-    assert result.error.code == "reply_topic_refused"
 
 
 @pytest.mark.parametrize("value", [b"\xff not json", None, b'{"id": 5, "query": "q"}'])
@@ -290,11 +270,9 @@ async def test_a_result_goes_where_asked_with_its_key_and_headers(config, ranker
 
 async def test_a_reply_topic_that_cannot_be_used_is_refused_on_the_results_topic(config, ranker, monkeypatch):
     monkeypatch.setattr("rerankq.kafka.producer.REPLY_TOPIC_WAIT_S", 0.5)
-    # A compacted topic takes no record without a key.
-    await create_topic(
-        config, compacted := f"{config.kafka.results_topic}.kv", **{"cleanup.policy": "compact"}
-    )
-    topics = ["payments", config.kafka.requests_topic, f"{config.kafka.results_topic}.a b", compacted]
+    await create_topic(config, tiny := f"{config.kafka.results_topic}.tiny", **{"max.message.bytes": "10"})
+    others = [f"{config.kafka.results_topic}.{name}" for name in ("a b", "absent")]
+    topics = ["payments", config.kafka.requests_topic, others[0], tiny, others[1]]
     for number, topic in enumerate(topics):
         await produce(config, body(number), headers=[("reply_to", topic.encode()), ("correlation_id", b"c")])
     async with running_worker(config, ranker):

@@ -31,7 +31,6 @@ class GatedRanker:
 @contextlib.asynccontextmanager
 async def running_worker(config, ranker, **options):
     worker, stop = Worker(config, **options), asyncio.Event()
-    await worker.create_topics()
     running = asyncio.create_task(worker.run(ranker, stop))
     try:
         await eventually(lambda: worker.ready.is_set() or running.done())
@@ -92,9 +91,11 @@ async def committed(config, partition=0):
     return offsets.get(TopicPartition(config.kafka.requests_topic, partition))
 
 
-async def await_commit(config, offset, metadata=None, partition=0):
+async def await_commit(config, offset, partition=0):
+    """Returns its metadata."""
+
     async def is_there():
         commit = await committed(config, partition)
-        return commit and commit.offset == offset and metadata in (None, commit.metadata)
+        return commit and commit.offset == offset and commit
 
-    await eventually(is_there)
+    return orjson.loads((await eventually(is_there)).metadata)

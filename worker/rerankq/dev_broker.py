@@ -65,6 +65,10 @@ def free_port(port: int = 0) -> int:
         raise BrokerError(f"cannot listen on {HOST}:{port}: {error.strerror}") from error
 
 
+def new_cluster_id() -> str:
+    return urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+
+
 async def has_brokers(bootstrap_servers: str) -> bool:
     client = AIOKafkaAdminClient(bootstrap_servers=bootstrap_servers, request_timeout_ms=2000)
     try:
@@ -85,10 +89,12 @@ class LocalBroker:
     """A broker that runs inside `async with`. It keeps its data in `folder`, and resumes from it.
 
     `properties` are lines that add to the broker's settings or override them, with the same placeholders.
+    Brokers that form one cluster share a `cluster_id`.
     """
 
-    def __init__(self, folder: Path, port: int = 0, properties: str = "") -> None:
+    def __init__(self, folder: Path, port: int = 0, properties: str = "", cluster_id: str = "") -> None:
         self._folder = folder
+        self._cluster_id = cluster_id or new_cluster_id()
         self._properties = PROPERTIES + properties
         self._log = folder / "broker.log"
         self._port = free_port(port)
@@ -132,14 +138,16 @@ class LocalBroker:
             with process:
                 process.kill()
 
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
     async def watch(self) -> None:
         """Raises if the broker ever exits. Never returns."""
         await asyncio.to_thread(self._process.wait)
         raise self._failure("exited")
 
     def _format_storage(self, classpath: str) -> None:
-        cluster_id = urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-        arguments = ["format", f"--cluster-id={cluster_id}", "--config=server.properties"]
+        arguments = ["format", f"--cluster-id={self._cluster_id}", "--config=server.properties"]
         if self._java(classpath, "kafka.tools.StorageTool", *arguments).wait():
             raise self._failure("could not format its storage")
 

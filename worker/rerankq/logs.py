@@ -42,11 +42,11 @@ log = _Log()
 _logged_lately: TTLCache[str, bool] = TTLCache(maxsize=100, ttl=10)
 
 
-def log_throttled(event: str, error: Exception) -> None:
+def log_throttled(event: str, cause: str) -> None:
     """Logs a warning, unless the same event was logged in the last ten seconds."""
     if event not in _logged_lately:
         _logged_lately[event] = True
-        log.warning(event, error=type(error).__name__)
+        log.warning(event, error=cause)
 
 
 def log_to_stderr(level: int, **fields: str) -> None:

@@ -151,7 +151,7 @@ def load(
     from rerankq.loadtest import LoadTest, print_trials, read_sample
     from rerankq_client import RerankClient
 
-    client = RerankClient(bootstrap_servers, config=config)
+    client = RerankClient(bootstrap_servers, config=config, require_kafka=True)
     test = LoadTest(client, read_sample(file, client.config.limits), seconds, deadline_ms, allow_cache)
     print_trials(run_command(test.run(rate, trials)), deadline_ms, as_json=as_json)
 

@@ -46,7 +46,6 @@ async def run_demo(config: Config) -> None:
 
 async def _round_trip(config: Config, reranker: Reranker, requests: list[Request]) -> list[Result]:
     worker, stop = Worker(config), asyncio.Event()
-    await worker.create_topics()
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(worker.run(reranker, stop))
         await worker.ready.wait()

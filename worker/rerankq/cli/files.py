@@ -39,7 +39,7 @@ async def rank_file(file: str, config: Config) -> ExitStatus:
 
 async def send_file(file: str, config: Config, bulk: bool, timeout_s: float) -> ExitStatus:
     requests = read_requests(open_input(file), config.limits)
-    async with RerankClient(config=config, bulk=bulk, timeout=None) as client:
+    async with RerankClient(config=config, bulk=bulk, timeout=None, require_kafka=True) as client:
         submit = _IdleTimeout(client, timeout_s).submit
         return await _print_results(requests, submit, lambda request: request.seconds_allowed(0) is not None)
 

@@ -1,194 +1,162 @@
-"""One partition assignment, from a rebalance to its revocation: its records' tasks and its commits."""
+"""The partitions that one consumer owns: their records' tasks, and what a rebalance does to them."""
 
 import asyncio
-import contextlib
+import time
+from collections.abc import Awaitable, Callable, Collection, Coroutine
+from functools import partial
+from typing import Any
 
-from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
-from aiokafka.errors import KafkaError
+from aiokafka import ConsumerRecord, TopicPartition
 
+from rerankq.kafka.assignor import Claim, Grant
 from rerankq.kafka.backpressure import InFlightLimiter, size_of
+from rerankq.kafka.committer import OffsetCommitter
 from rerankq.kafka.handler import RecordHandler
-from rerankq.kafka.offsets import Commit, CommitMetadata, OffsetTracker
-from rerankq.kafka.poison import PoisonMessageDetector, Quarantine
+from rerankq.kafka.partition import InFlightRecord, PartitionState
+from rerankq.kafka.poison import Quarantine
 from rerankq.kafka.producer import source_of
-from rerankq.logs import log, log_throttled
+from rerankq.logs import log
 
-COMMIT_INTERVAL_S = 1
-COMMIT_TIMEOUT_S = 5
-COMMIT_RETRY_S = 0.2
 DELIVERY_TIMEOUT_S = 10
+# Repeating younger work costs less than the second rebalance that a drain needs.
+BUSY_AFTER_S = 1
 
-
-class PartitionState:
-    """What the owner of one partition knows, and commits."""
-
-    def __init__(self, committed: Commit) -> None:
-        self.offsets = OffsetTracker(committed)
-        self.poison = PoisonMessageDetector(CommitMetadata.read(committed))
-
-    def to_commit(self, *, is_final: bool) -> Commit:
-        metadata = self.offsets.committable()
-        self.poison.annotate(metadata, self.offsets.next_offset, is_final=is_final)
-        return metadata.to_commit()
-
-
-class OffsetCommitter:
-    """Commits an assignment's partitions, one commit at a time, so that none overtakes a later one."""
-
-    def __init__(self, consumer: AIOKafkaConsumer, partitions: dict[TopicPartition, PartitionState]) -> None:
-        self._consumer = consumer
-        self._partitions = partitions
-        self._committed: dict[TopicPartition, Commit] = {}
-        self._lock = asyncio.Lock()
-        self._is_final = False
-
-    async def commit_regularly(self) -> None:
-        while True:
-            await asyncio.sleep(COMMIT_INTERVAL_S)
-            await self.commit()
-
-    async def close(self) -> None:
-        """Makes the final commit, which tells the next owner that this one did not crash."""
-        self._is_final = True
-        await self.commit()
-
-    async def commit(self) -> bool:
-        """Returns whether Kafka now holds the partitions' state as it was at the call, or a later one."""
-        async with self._lock:
-            commits = {
-                partition: state.to_commit(is_final=self._is_final)
-                for partition, state in self._partitions.items()
-            }
-            changed = dict(commits.items() - self._committed.items())
-            # A commit that fails may still have been stored, so nothing is known until one succeeds.
-            self._committed = {}
-            try:
-                if changed:
-                    async with asyncio.timeout(COMMIT_TIMEOUT_S):
-                        await self._consumer.commit(changed)
-            except (KafkaError, TimeoutError) as error:
-                log_throttled("cannot commit; some records may be answered twice", error)
-                return False
-            self._committed = commits
-            return True
+Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 
 class Assignment:
-    """Owns the tasks and offsets of one partition assignment. They are cancelled when it is revoked."""
+    """Answers the records of the owned partitions. Ranking goes on through a rebalance; delivery waits."""
 
     def __init__(
         self,
-        consumer: AIOKafkaConsumer,
+        committer: OffsetCommitter,
         handler: RecordHandler,
         limiter: InFlightLimiter,
         quarantine: Quarantine,
-        tasks: asyncio.TaskGroup,
+        spawn: Spawn,
     ) -> None:
-        self.partitions: dict[TopicPartition, PartitionState] = {}
-        self.is_active = True
-        self._consumer = consumer
+        self.partitions: dict[TopicPartition, PartitionState] = committer.partitions
+        self.is_active = False
+        self._committer = committer
         self._handler = handler
         self._limiter = limiter
         self._quarantine = quarantine
-        self._tasks = tasks
-        self._committer = OffsetCommitter(consumer, self.partitions)
-        self._committing = tasks.create_task(self._committer.commit_regularly())
-        self._in_flight: dict[asyncio.Task[None], int] = {}
-        """Each record's task, and its size."""
-        self._delivering: set[asyncio.Task[None] | None] = set()
-        self._revoking: asyncio.Task[None] | None = None
+        self._spawn = spawn
+        self._suspending = asyncio.Lock()
 
-    async def resume(self, committed: dict[TopicPartition, Commit]) -> None:
-        """Takes the partitions over. It commits before any record starts, so that any crash is seen."""
-        for partition, commit in committed.items():
-            self.partitions[partition] = PartitionState(commit)
-        await self._commit_before_going_on()
+    # Rebalances
 
-    async def start(self, records: list[ConsumerRecord]) -> None:
-        """Starts a task for each record that no earlier owner answered. Waits only after a crash."""
-        unanswered = []
-        for record in records:
-            state = self.partitions[record.topic, record.partition]
-            if state.offsets.start(record.offset):
-                unanswered.append((record, state))
-        if any(state.poison.is_recovering(record.offset) for record, state in unanswered):
-            await self._commit_before_going_on()
-        ordinary = []
-        for record, state in unanswered:
-            if state.poison.is_suspect(record.offset):
-                await self._run_alone(record, state)
-            else:
-                ordinary.append((record, state))
-        await self._quarantine.until_lifted()
-        if self.is_active:
-            for record, state in ordinary:
-                self._spawn(record, state)
-
-    async def skip_gaps(self) -> None:
-        """Moves past offsets that hold no record. Call only when every fetched record has been started."""
-        for partition, state in self.partitions.items():
-            # With no time-out, this would wait for a position that is not known yet.
-            with contextlib.suppress(TimeoutError, KafkaError):
-                async with asyncio.timeout(0):
-                    position = await self._consumer.position(partition)
-                if self.is_active:
-                    state.offsets.skip_to(position)
-
-    async def drain(self, seconds: float) -> None:
-        if self._in_flight:
-            await asyncio.wait(list(self._in_flight), timeout=seconds)
-
-    async def revoke(self) -> None:
-        """Cancels ranking, waits for results that are being published, and commits. May be called twice."""
+    async def suspend(self) -> None:
+        """Waits for the results that are being published, holds back all others, and commits."""
         self.is_active = False
-        self._revoking = self._revoking or asyncio.create_task(self._revoke())
-        await asyncio.shield(self._revoking)
+        async with self._suspending:
+            delivering = []
+            for state in self.partitions.values():
+                state.may_deliver.clear()
+                delivering += [record.task for record in state.in_flight.values() if record.is_delivering]
+            if delivering:
+                await asyncio.wait(delivering, timeout=DELIVERY_TIMEOUT_S)
+            await self._committer.close()
 
-    async def _revoke(self) -> None:
-        self._committing.cancel()
-        for task in self._in_flight.keys() - self._delivering:
-            task.cancel()
-        await self.drain(DELIVERY_TIMEOUT_S)
-        for task in self._in_flight:
-            task.cancel()
-        await self._committer.close()
+    def claim(self, grant: Grant, *, is_leaving: bool) -> Claim:
+        """Says which partitions have work that is worth keeping."""
+        states = {partition.partition: state for partition, state in self.partitions.items()}
+        busy_before = time.monotonic() - BUSY_AFTER_S
 
-    async def _commit_before_going_on(self) -> None:
-        while self.is_active:
-            if await self._committer.commit():
-                return
-            await asyncio.sleep(COMMIT_RETRY_S)
+        def is_busy(state: PartitionState) -> bool:
+            return not state.drain.is_over if state.drain else state.oldest_start < busy_before
 
-    async def _run_alone(self, record: ConsumerRecord, state: PartitionState) -> None:
-        async with self._quarantine.alone():
-            state.poison.running_alone = record.offset
-            await self._commit_before_going_on()
-            if self.is_active:
-                crashes = state.poison.crash_count(record.offset)
-                log.info(
-                    "running a suspected poison message alone", source=source_of(record), crashes=crashes
-                )
-                await asyncio.wait([self._spawn(record, state, crashes)])
-                # The crash that was counted in advance is withdrawn before anything else can cause one.
-                await self._commit_before_going_on()
+        def rank(number: int) -> tuple[bool, bool, float]:
+            state = states[number]
+            return not is_busy(state), state.drain is not None, state.oldest_start
 
-    def _spawn(
-        self, record: ConsumerRecord, state: PartitionState, crash_count: int = 0
-    ) -> asyncio.Task[None]:
-        task = self._tasks.create_task(self._answer(record, state, crash_count))
-        self._in_flight[task] = size = size_of(record)
-        self._limiter.acquire(size)
-        task.add_done_callback(self._release)
-        return task
+        known = sorted(states.keys() & grant.owned, key=rank)
+        return Claim(
+            epoch=grant.epoch,
+            owned=known + [number for number in grant.owned if number not in states],
+            busy={number for number in known if is_busy(states[number])},
+            is_leaving=is_leaving,
+        )
 
-    def _release(self, task: asyncio.Task[None]) -> None:
-        self._delivering.discard(task)
-        self._limiter.release(self._in_flight.pop(task))
+    async def resume(self, partitions: dict[TopicPartition, PartitionState]) -> None:
+        """Takes these over, and commits before any record starts, so that any crash is seen."""
+        for partition, state in self.partitions.items():
+            if partitions.get(partition) is not state:
+                state.cancel()
+        self.partitions.clear()
+        self.partitions.update(partitions)
+        self._committer.open()
+        for state in partitions.values():
+            state.may_deliver.set()
+        await self._committer.commit_before_going_on()
+        self.is_active = True
 
-    async def _answer(self, record: ConsumerRecord, state: PartitionState, crash_count: int) -> None:
-        reply = await self._handler.prepare(record, crash_count)
+    def retire(self, partitions: Collection[TopicPartition]) -> None:
+        """Lets go of partitions that were deleted. No one else can answer their records in flight."""
+        for partition in partitions:
+            state = self.partitions.pop(partition)
+            state.drain = None
+            state.may_deliver.set()
+
+    def replace(self, partition: TopicPartition, state: PartitionState) -> None:
+        """Starts a partition afresh, since its offsets now hold other records."""
+        self.retire([partition])
+        self.partitions[partition] = state
+        state.may_deliver.set()
+
+    # Records
+
+    def start(self, records: list[ConsumerRecord]) -> None:
+        """Starts a task for each record that has neither an answer nor a task."""
+        noted: asyncio.Task[None] | None = None
+        for record in records:
+            state, offset = self.partitions[record.topic, record.partition], record.offset
+            if not state.offsets.start(offset) or offset in state.in_flight:
+                continue
+            state.deferred.discard(offset)
+            sent_at = state.arrivals.sent_at(offset, record.timestamp)
+            if state.poison.is_recovering(offset):
+                noted = noted or self._spawn(self._committer.commit_before_going_on())
+                task = self._spawn(self._answer_after_crash(record, state, sent_at, noted))
+            else:
+                task = self._spawn(self._answer(record, state, sent_at))
+            state.in_flight[offset] = InFlightRecord(task, time.monotonic())
+            self._limiter.acquire(size := size_of(record))
+            task.add_done_callback(partial(self._release, state, offset, size))
+
+    def _release(self, state: PartitionState, offset: int, size: int, _: object) -> None:
+        del state.in_flight[offset]
+        self._limiter.release(size)
+
+    async def _answer(
+        self, record: ConsumerRecord, state: PartitionState, sent_at: float, crash_count: int = 0
+    ) -> None:
+        reply = await self._handler.prepare(record, sent_at, crash_count, state.may_start)
         # Publishing may take long, and a crash during it is not the record's fault.
-        state.poison.running_alone = None
-        self._delivering.add(asyncio.current_task())
+        state.poison.end_trial(record.offset)
+        if reply is None:
+            state.deferred.add(record.offset)
+            return
+        while not state.may_deliver.is_set():
+            await state.may_deliver.wait()
+        state.in_flight[record.offset].is_delivering = True
         await self._handler.deliver(record, reply)
         state.offsets.finish(record.offset)
+
+    async def _answer_after_crash(
+        self, record: ConsumerRecord, state: PartitionState, sent_at: float, noted: Awaitable[None]
+    ) -> None:
+        """Answers a record that may have caused the last crash, so that another crash would tell more."""
+        await asyncio.shield(noted)
+        is_suspect = partial(state.poison.is_suspect, record.offset)
+        async with self._quarantine.admit(is_suspect, bulk=self._handler.bulk) as is_on_trial:
+            await (self._try_suspect if is_on_trial else self._answer)(record, state, sent_at)
+
+    async def _try_suspect(self, record: ConsumerRecord, state: PartitionState, sent_at: float) -> None:
+        state.poison.on_trial = record.offset
+        await self._committer.commit_before_going_on()
+        crashes = state.poison.crash_count(record.offset)
+        log.info("trying a suspected poison message", source=source_of(record), crashes=crashes)
+        await self._answer(record, state, sent_at, crashes)
+        # The crash that was counted in advance is withdrawn before another suspect can cause one.
+        await self._committer.commit_before_going_on()

@@ -28,12 +28,9 @@ class InFlightLimiter:
     async def room(self) -> tuple[int, int]:
         """Waits until another record may start, and returns the records and the bytes that are left."""
         while self.records >= self._max_records or self._bytes >= self._max_bytes:
-            await self._next_release()
+            self._released.clear()
+            await self._released.wait()
         return self._max_records - self.records, self._max_bytes - self._bytes
-
-    async def until_empty(self) -> None:
-        while self.records:
-            await self._next_release()
 
     def acquire(self, size: int) -> None:
         self.records += 1
@@ -43,10 +40,6 @@ class InFlightLimiter:
         self.records -= 1
         self._bytes -= size
         self._released.set()
-
-    async def _next_release(self) -> None:
-        self._released.clear()
-        await self._released.wait()
 
 
 async def poll(

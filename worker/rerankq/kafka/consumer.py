@@ -1,24 +1,38 @@
-"""The poll loop and the rebalance listener for one requests topic."""
+"""One requests topic's member of the workers' group: its poll loop, its rebalances and its stop."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Coroutine
+from contextlib import AsyncExitStack
 from functools import partial
+from typing import Any
 
-from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
-from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.errors import KafkaError
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition
+from aiokafka.errors import KafkaError, OffsetOutOfRangeError, StaleMetadata
 
 from rerankq.config import Config
-from rerankq.kafka.admin import HEALTH_INTERVAL_S, LagMonitor, check_alive, read_commits
-from rerankq.kafka.assignment import Assignment
+from rerankq.kafka.assignment import BUSY_AFTER_S, Assignment
+from rerankq.kafka.assignor import StickyAssignor
 from rerankq.kafka.backpressure import InFlightLimiter, poll
+from rerankq.kafka.committer import OffsetCommitter
 from rerankq.kafka.handler import RecordHandler
+from rerankq.kafka.health import HEALTH_INTERVAL_S, LagMonitor, check_alive, connect_or_stop
+from rerankq.kafka.offsets import NEVER_COMMITTED, Commit
+from rerankq.kafka.partition import PartitionState
 from rerankq.kafka.poison import Quarantine
 from rerankq.kafka.producer import retry_forever
 from rerankq.kafka.record_batches import open_request_consumer
 from rerankq.logs import log, log_throttled
-from rerankq_client.connection import max_record_bytes
+from rerankq_client.aiokafka_compat.clients import (
+    commit_as_member,
+    fetch_commits,
+    position_of,
+    raise_group_error,
+    request_rebalance,
+)
+from rerankq_client.aiokafka_compat.network import ClusterClient
+from rerankq_client.connection import describe_error, max_record_bytes
 
 CONSUMER_OPTIONS = {
     # A full worker simply does not poll, which must not cost it its place in the group.
@@ -27,41 +41,73 @@ CONSUMER_OPTIONS = {
     "rebalance_timeout_ms": 30_000,
     "request_timeout_ms": 40_000,
     "fetch_max_bytes": 16 * 2**20,
+    # An offset that is out of range means that records are gone, which must not pass in silence.
+    "auto_offset_reset": "none",
 }
 # A partition that has just been emptied is not fetched again until the current fetch returns. But each
 # empty fetch takes a core from the model for a moment, and bulk work can wait.
 LIVE_FETCH_WAIT_MS, BULK_FETCH_WAIT_MS = 100, 500
 FETCH_RETRY_S = 0.2
+COMMIT_INTERVAL_S = 1
 SKIP_GAPS_EVERY_S = 1
+# A partition that is being drained is searched no further than this for requests that cannot wait.
+MAX_LIVE_DEFERRED, MAX_BULK_DEFERRED = 1000, 1
 
 
 class TopicConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
-    """Consumes one requests topic in the workers' group, with a new `Assignment` at each rebalance."""
+    """Consumes one requests topic in the workers' group."""
 
     def __init__(
-        self,
-        config: Config,
-        admin: AIOKafkaAdminClient,
-        handler: RecordHandler,
-        limiter: InFlightLimiter,
-        quarantine: Quarantine,
+        self, config: Config, handler: RecordHandler, limiter: InFlightLimiter, quarantine: Quarantine
     ) -> None:
         self.topic, _ = config.kafka.topics(bulk=handler.bulk)
         self.joined = asyncio.Event()
-        self.lag_monitor = LagMonitor(admin, config.kafka)
+        self.lag_monitor = LagMonitor(config.kafka)
+        self._committer = OffsetCommitter(self._commit)
+        self.assignment = Assignment(self._committer, handler, limiter, quarantine, self._spawn)
         self._config = config
-        self._admin = admin
-        self._handler = handler
         self._limiter = limiter
         self._quarantine = quarantine
+        self._fetch_wait_ms = BULK_FETCH_WAIT_MS if handler.bulk else LIVE_FETCH_WAIT_MS
+        self._max_deferred = MAX_BULK_DEFERRED if handler.bulk else MAX_LIVE_DEFERRED
+        self._drain_s = config.worker.drain_ms / 1000
+        self._assignor = StickyAssignor(lambda last: self.assignment.claim(last, is_leaving=self._is_leaving))
         self._consumer: AIOKafkaConsumer
-        self._tasks = asyncio.TaskGroup()
-        self._assignment: Assignment | None = None
+        self._network: ClusterClient
+        self._task_group = asyncio.TaskGroup()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._resuming: asyncio.Task[None] | None = None
         self._is_leaving = False
+        self._has_ended = False
 
-    async def run(self, start: asyncio.Event, stop: asyncio.Event, all_revoked: asyncio.Barrier) -> None:
-        """Joins the group, answers records from `start` until `stop`, then commits and leaves the group."""
+    @property
+    def is_recovering(self) -> bool:
+        """Whether any record that may have caused a crash is still unanswered."""
+        return any(state.is_recovering for state in self.assignment.partitions.values())
+
+    async def run(self, start: asyncio.Event, stop: asyncio.Event) -> None:
+        """Joins the group, answers records from `start` until `stop`, then drains, commits and leaves."""
+        async with AsyncExitStack() as resources:
+            if not await connect_or_stop(partial(self._connect, resources), stop):
+                return
+            async with self._task_group:
+                try:
+                    self._consumer.subscribe([self.topic], listener=self)
+                    polling = self._spawn(self._poll_loop(start))
+                    self._spawn(self._commit_loop())
+                    self._spawn(self._health_loop())
+                    await stop.wait()
+                    await self._drain_all(polling)
+                    self._has_ended = True
+                    await self._suspend()
+                finally:
+                    # A crash makes no final commit, so the next owner will see it as one.
+                    self._committer.abandon()
+                    self._has_ended = True
+                    for task in self._tasks:
+                        task.cancel()
+
+    async def _connect(self, resources: AsyncExitStack) -> None:
         kafka = self._config.kafka
         connection = open_request_consumer(
             self._config,
@@ -69,88 +115,191 @@ class TopicConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
             session_timeout_ms=kafka.session_timeout_ms,
             # Members hear of a rebalance through their heartbeats, and all wait for the last to hear.
             heartbeat_interval_ms=min(500, kafka.session_timeout_ms // 3),
-            fetch_max_wait_ms=BULK_FETCH_WAIT_MS if self._handler.bulk else LIVE_FETCH_WAIT_MS,
+            fetch_max_wait_ms=self._fetch_wait_ms,
+            partition_assignment_strategy=[self._assignor],
             **CONSUMER_OPTIONS,
         )
-        async with connection as self._consumer, self._tasks:
-            self._consumer.subscribe([self.topic], listener=self)
-            loops = [self._tasks.create_task(loop) for loop in (self._poll_loop(start), self._health_loop())]
-            try:
-                await stop.wait()
-            except asyncio.CancelledError:
-                # This is a crash. With no final commit, the next owner will see it as one.
-                self._assignment = None
-                raise
-            finally:
-                self._is_leaving = True
-            # Cancelling a poll can drop fetched records. They were never tracked, so they are not committed.
-            for loop in loops:
-                loop.cancel()
-            if self._assignment:
-                await self._assignment.drain(self._config.worker.drain_ms / 1000)
-            await self._revoke()
-            # Leaving starts a rebalance, which would cut the other consumer's drain short.
-            await all_revoked.wait()
+        self._consumer = await resources.enter_async_context(connection)
+        self._network = ClusterClient.of(self._consumer)
+        self._network.on_end_offset = self._observe_end_offset
 
-    def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
-        if not self._is_leaving:
-            self._assignment = Assignment(
-                self._consumer, self._handler, self._limiter, self._quarantine, self._tasks
-            )
-            self._resuming = self._tasks.create_task(self._resume(self._assignment, assigned))
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._task_group.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _drain_all(self, polling: asyncio.Task[None]) -> None:
+        self._is_leaving = True
+        states = self.assignment.partitions.values()
+        drains = asyncio.gather(*(state.start_drain(self._drain_s).wait() for state in states))
+        await asyncio.wait([drains], timeout=BUSY_AFTER_S)
+        if not drains.done():
+            request_rebalance(self._consumer)  # The idle partitions need not wait for the busy ones.
+        await drains
+        # Cancelling a poll can drop fetched records. They were never tracked, so they are not committed.
+        polling.cancel()
+        if started_meanwhile := [task for state in states for task in state.tasks]:
+            await asyncio.wait(started_meanwhile, timeout=min(BUSY_AFTER_S, self._drain_s))
+
+    # Rebalances
 
     async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
-        await self._revoke()
+        await self._suspend()
 
-    async def _revoke(self) -> None:
-        if self._assignment and self._resuming:
+    def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
+        for partition in assigned:
+            # With any position at all, aiokafka does not look for one of its own.
+            self._consumer.seek(partition, 0)
+            self._consumer.pause(partition)
+        if not self._has_ended:
+            self._resuming = self._spawn(self._resume(assigned))
+
+    async def _suspend(self) -> None:
+        if self._resuming:
             self._resuming.cancel()
-            await self._assignment.revoke()
+        await self.assignment.suspend()
 
-    async def _resume(self, assignment: Assignment, partitions: Collection[TopicPartition]) -> None:
-        read = partial(read_commits, self._admin, self._config.kafka.group_id, partitions)
-        await assignment.resume(await retry_forever("read committed offsets", read))
-        log.info("partitions assigned", topic=self.topic, count=len(partitions))
-        self.lag_monitor.note_contact()
+    async def _resume(self, partitions: Collection[TopicPartition]) -> None:
+        commits = await retry_forever("read committed offsets", partial(self._read_commits, partitions))
+        self._retire_deleted_partitions()
+        states = {each: self._state_for(each, commits.get(each, NEVER_COMMITTED)) for each in partitions}
+        drains = []
+        for partition, state in states.items():
+            if self._is_leaving or partition.partition in self._assignor.grant.to_drain:
+                drains.append(state.start_drain(self._drain_s))
+            else:
+                state.drain = None
+        await self.assignment.resume(states)
+        self._rewind()
+        self._consumer.resume(*partitions)
+        log.info("partitions assigned", topic=self.topic, count=len(partitions), draining=len(drains))
+        self.lag_monitor.note_contact(self._consumer)
         self.joined.set()
+        if drains and not self._is_leaving:
+            await asyncio.gather(*(drain.wait() for drain in drains))
+            request_rebalance(self._consumer)
+
+    async def _read_commits(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, Commit]:
+        # The topic's id is needed to know whether the commits are this topic's.
+        await self._network.refresh()
+        if partitions and not self._network.partitions(self.topic):
+            raise StaleMetadata(f"the topic {self.topic} is missing")
+        found = await fetch_commits(self._consumer, partitions)
+        return {partition: Commit(*commit) for partition, commit in found.items()}
+
+    def _state_for(self, partition: TopicPartition, committed: Commit) -> PartitionState:
+        """The state from before the rebalance, unless someone else has committed since."""
+        state = self.assignment.partitions.get(partition)
+        if state and committed in state.stored_commits:
+            return state
+        return self._new_state(committed)
+
+    def _new_state(self, committed: Commit) -> PartitionState:
+        return PartitionState(committed, self._network.topic_ids.get(self.topic), self._fetch_wait_ms / 1000)
+
+    # Topics that were deleted, or cut short
+
+    @property
+    def _was_recreated(self) -> bool:
+        topic_id = self._network.topic_ids.get(self.topic)
+        return any(state.topic_id != topic_id for state in self.assignment.partitions.values())
+
+    @property
+    def _was_deleted(self) -> bool:
+        return self._was_recreated or not self._network.partitions(self.topic)
+
+    def _retire_deleted_partitions(self) -> None:
+        if self._was_deleted and (states := self.assignment.partitions):
+            unread = sum(max(state.end_offset - state.read_from, 0) for state in states.values())
+            log.warning("the topic was deleted", topic=self.topic, unread_requests=unread)
+            self.assignment.retire(list(states))
+
+    async def _move_into_range(self) -> None:
+        """Handles partitions whose log no longer holds the offset that is to be read next."""
+        await self._network.refresh()
+        states = dict(self.assignment.partitions)
+        starts = await self._consumer.beginning_offsets(list(states))
+        ends = await self._consumer.end_offsets(list(states))
+        if not self.assignment.is_active or self._was_recreated or states != self.assignment.partitions:
+            return
+        for partition, state in states.items():
+            where = {"topic": self.topic, "partition": partition.partition}
+            if (removed := starts[partition] - state.read_from) > 0:
+                if state.was_ever_read:
+                    log.error("retention removed requests before they were read", **where, count=removed)
+                state.drop_below(starts[partition])
+            elif state.read_from > ends[partition]:
+                log.error("the partition has lost its last records, and is read from its start", **where)
+                self.assignment.replace(partition, self._new_state(Commit(starts[partition], "")))
+
+    # The loops
 
     async def _poll_loop(self, start: asyncio.Event) -> None:
+        await start.wait()
         skip_gaps_at = 0.0
-        record_limit = max_record_bytes(self._config)
         while True:
-            max_records, max_bytes = await self._limiter.room()
-            try:
-                records = await poll(self._consumer, max_records, max_bytes, record_limit)
-            except KafkaError as error:
-                log_throttled(f"cannot read {self.topic}; retrying", error)
-                await self._rewind()
-                continue
-            if not (assignment := await self._active_assignment()):
-                continue
-            if records:
-                await start.wait()
-                await assignment.start(records)
-            if time.monotonic() >= skip_gaps_at:
-                await assignment.skip_gaps()
-                skip_gaps_at = time.monotonic() + SKIP_GAPS_EVERY_S
+            records = await self._poll()
+            if records is None or (self.assignment.is_active and self._was_recreated):
+                self._rewind()
+                await asyncio.sleep(FETCH_RETRY_S)
+            elif self.assignment.is_active:
+                self.assignment.start(records)
+                for partition, state in self.assignment.partitions.items():
+                    if state.drain and len(state.deferred) >= self._max_deferred:
+                        self._consumer.pause(partition)
+                if time.monotonic() >= skip_gaps_at:
+                    skip_gaps_at = time.monotonic() + SKIP_GAPS_EVERY_S
+                    for partition, state in self.assignment.partitions.items():
+                        state.skip_to(position_of(self._consumer, partition))
 
-    async def _rewind(self) -> None:
-        """Seeks back, since a failed poll skips the records that it had already taken."""
-        if assignment := await self._active_assignment():
-            for partition, state in assignment.partitions.items():
-                self._consumer.seek(partition, state.offsets.next_offset)
-        await asyncio.sleep(FETCH_RETRY_S)
+    async def _poll(self) -> list[ConsumerRecord] | None:
+        """Returns None after a failure, which drops the records that the poll had already taken."""
+        max_records, max_bytes = await self._limiter.room()
+        try:
+            return await poll(self._consumer, max_records, max_bytes, max_record_bytes(self._config))
+        except OffsetOutOfRangeError:
+            with contextlib.suppress(KafkaError):
+                await self._move_into_range()
+        except KafkaError as error:
+            log_throttled(f"cannot read {self.topic}; retrying", describe_error(error))
+        return None
 
-    async def _active_assignment(self) -> Assignment | None:
-        """The current assignment, once it has read its commits. None if it was revoked meanwhile."""
-        assignment = self._assignment
-        if self._resuming and not self._resuming.done():
-            await asyncio.wait([self._resuming])
-        return assignment if assignment and assignment.is_active else None
+    def _rewind(self) -> None:
+        """Seeks to the first records that have not been started, since a poll may have dropped some."""
+        if self.assignment.is_active:
+            for partition, state in self.assignment.partitions.items():
+                self._consumer.seek(partition, state.read_from)
+
+    async def _commit_loop(self) -> None:
+        while True:
+            await asyncio.sleep(COMMIT_INTERVAL_S)
+            await self._network.refresh()
+            if self.assignment.is_active and self._was_recreated:
+                request_rebalance(self._consumer)
+            await self._committer.commit()
+
+    async def _commit(self, commits: dict[TopicPartition, Commit]) -> None:
+        if self._was_deleted:
+            raise KafkaError(f"the topic {self.topic} was deleted")
+        await commit_as_member(self._consumer, commits)
 
     async def _health_loop(self) -> None:
         while True:
             await asyncio.sleep(HEALTH_INTERVAL_S)
             check_alive(self._consumer)
-            if assignment := await self._active_assignment():
-                await self.lag_monitor.update(self._consumer, assignment.partitions)
+            try:
+                raise_group_error(self._consumer)
+            except KafkaError as error:
+                log_throttled(
+                    f"cannot join the group {self._config.kafka.group_id}; retrying", describe_error(error)
+                )
+            for state in self.assignment.partitions.values():
+                state.poison.expire(state.offsets.next_offset, self._quarantine.last_trial_at)
+            if self.assignment.is_active:
+                await self.lag_monitor.update(self._consumer, dict(self.assignment.partitions))
+
+    def _observe_end_offset(self, partition: TopicPartition, end_offset: int) -> None:
+        if state := self.assignment.partitions.get(partition):
+            state.was_ever_read = True
+            state.observe_end_offset(end_offset)

@@ -11,6 +11,8 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
+from rerankq_client.aiokafka_compat.network import TopicId
+
 MAX_METADATA_BYTES = 4096  # Kafka's offset.metadata.max.bytes
 SHRINK_FACTOR = 0.9
 
@@ -22,7 +24,7 @@ class Commit(NamedTuple):
     metadata: str
 
 
-# If offset 0 has expired, a consumer moves on to the earliest one.
+# If offset 0 has expired, the consumer moves on to the earliest one.
 NEVER_COMMITTED = Commit(0, "")
 
 
@@ -32,7 +34,7 @@ class CommitMetadata(BaseModel):
         {"rerankq": 1, "offset": 40, "runs": [1, 3, 2, 10], "held": true, "suspects_below": 56, "strikes": 1}
 
     From `offset`, `runs` counts offsets that are alternately unfinished and finished: here 41-43 and 46-55
-    are finished. The other fields are for `PoisonMessageDetector`.
+    are finished. `held`, `suspects_below` and `strikes` are for `PoisonMessageDetector`.
     """
 
     rerankq: Literal[1]
@@ -43,7 +45,9 @@ class CommitMetadata(BaseModel):
     suspects_below: int = 0
     """The unfinished records below this offset were in flight when a second owner crashed."""
     strikes: int = 0
-    """How many owners crashed with only the record at `offset` in flight."""
+    """How many owners crashed while the record at `offset` was on trial."""
+    topic_id: TopicId | None = None
+    """The ids of the cluster and of the topic that the offsets belong to."""
 
     @classmethod
     def of(cls, offset: int, finished: list[range]) -> Self:
@@ -58,6 +62,11 @@ class CommitMetadata(BaseModel):
             if metadata.offset == commit.offset:
                 return metadata
         return cls.of(commit.offset, [])
+
+    def is_of_earlier_topic(self, current: TopicId | None) -> bool:
+        """Whether the topic has since been deleted. A commit copied to another cluster holds there."""
+        own = self.topic_id
+        return bool(own and current and own.cluster == current.cluster and own.topic != current.topic)
 
     def finished(self) -> list[range]:
         edges = list(accumulate(self.runs, initial=self.offset))
@@ -80,12 +89,15 @@ class OffsetTracker:
         self._unfinished: set[int] = set()
         self._finished_by_others = deque(CommitMetadata.read(committed).finished())
 
+    @property
+    def first_unfinished(self) -> int:
+        return min(self._unfinished, default=self.next_offset)
+
     def start(self, offset: int) -> bool:
-        """Registers a fetched record, and returns whether it still needs an answer. Offsets may have gaps."""
-        finished = self._finished_by_others
+        """Registers a fetched record, and returns whether it needs an answer. Offsets may skip, or recur."""
         if offset < self.next_offset:
-            # The log was truncated and has grown again, so these offsets now hold other records.
-            finished.clear()
+            return offset in self._unfinished
+        finished = self._finished_by_others
         self.next_offset = offset + 1
         while finished and finished[0].stop <= offset:
             finished.popleft()
@@ -108,7 +120,7 @@ class OffsetTracker:
     def committable(self) -> CommitMetadata:
         """The offset that is safe to commit now, with the finished records beyond it."""
         end = self.next_offset
-        unfinished = sorted(offset for offset in self._unfinished if offset < end)
+        unfinished = sorted(self._unfinished)
         finished = [range(after + 1, before) for after, before in pairwise([*unfinished, end])]
         finished += [range(max(run.start, end), run.stop) for run in self._finished_by_others]
-        return CommitMetadata.of(unfinished[0] if unfinished else end, finished)
+        return CommitMetadata.of(self.first_unfinished, finished)

@@ -2,25 +2,21 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Self, TypeVar
 
 from aiokafka import AIOKafkaProducer, ConsumerRecord
-from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.errors import (
-    BrokerResponseError,
-    KafkaError,
-    MessageSizeTooLargeError,
-    TopicAuthorizationFailedError,
-)
+from aiokafka.errors import BrokerResponseError, KafkaError, MessageSizeTooLargeError
 from cachetools import TTLCache
 
 from rerankq.codecs import Codec, codec_for
 from rerankq.concurrency import backoff_delays
 from rerankq.logs import log_throttled
-from rerankq_client.connection import send_record
+from rerankq_client.aiokafka_compat.clients import InvalidRecordError
+from rerankq_client.aiokafka_compat.network import ClusterClient
+from rerankq_client.connection import describe_error, is_transient, send_record
 from rerankq_client.headers import (
     ECHOED,
     ERROR_CODE,
@@ -35,9 +31,10 @@ from rerankq_client.headers import (
 from rerankq_client.messages import Failure, Result
 from rerankq_client.settings import TOPIC_NAME, KafkaConfig
 
-# How long a broker gets to create a reply topic, if it does so automatically.
+# How long a reply topic gets to appear, since its reader may have only just created it.
 REPLY_TOPIC_WAIT_S = 3
 REPLY_TOPIC_CACHE_S = 10
+NEEDS_KEYS_CACHE_S = 60
 MAX_ID_CHARACTERS = 1000
 
 FIRST_RETRY_S, MAX_RETRY_S = 0.1, 2
@@ -57,7 +54,7 @@ async def retry_forever(action: str, attempt: Callable[[], Awaitable[T]]) -> T:
             delays = delays or backoff_delays(FIRST_RETRY_S, MAX_RETRY_S)
             delay_s = next(delays)
             if delay_s >= QUIET_RETRY_S:
-                log_throttled(f"cannot {action}; retrying", error)
+                log_throttled(f"cannot {action}; retrying", describe_error(error))
         await asyncio.sleep(delay_s)
 
 
@@ -78,6 +75,7 @@ class ReplyAddress:
     key: bytes | None
     headers: Headers
     codec: Codec
+    source: str
 
     @classmethod
     def of(cls, record: ConsumerRecord) -> Self:
@@ -90,26 +88,25 @@ class ReplyAddress:
             key=record.key,
             headers=[(name, value) for name, value in record.headers if name in ECHOED],
             codec=codec_for(record.value or b""),
+            source=source_of(record),
         )
 
 
 class ResultProducer:
     """Writes to the output topics, and retries while Kafka is down or refuses the worker's own topics."""
 
-    def __init__(self, producer: AIOKafkaProducer, admin: AIOKafkaAdminClient, config: KafkaConfig) -> None:
+    def __init__(self, producer: AIOKafkaProducer, config: KafkaConfig) -> None:
         self._producer = producer
-        self._admin = admin
+        self._network = ClusterClient.of(producer)
         self._config = config
-        self._topic_exists: TTLCache[str, bool] = TTLCache(1000, REPLY_TOPIC_CACHE_S)
+        self._missing_topics: TTLCache[str, bool] = TTLCache(1000, REPLY_TOPIC_CACHE_S)
+        self._needs_keys: TTLCache[str, bool] = TTLCache(1000, NEEDS_KEYS_CACHE_S)
 
     async def check_reply_topic(self, topic: str) -> None:
         """Raises `ReplyTopicError` unless the topic is allowed and exists."""
-        if (exists := self._topic_exists.get(topic)) is None:
-            if not re.fullmatch(TOPIC_NAME, topic) or not self._config.allows_reply_to(topic):
-                raise ReplyTopicError(f"the reply topic {topic[:250]!r} is not allowed by kafka.reply_topics")
-            exists = await retry_forever("find a topic", partial(self._exists, topic))
-            self._topic_exists[topic] = exists
-        if not exists:
+        if not re.fullmatch(TOPIC_NAME, topic) or not self._config.allows_reply_to(topic):
+            raise ReplyTopicError(f"the reply topic {topic[:250]!r} is not allowed by kafka.reply_topics")
+        if not await self._exists(topic):
             raise ReplyTopicError(f"the reply topic {topic!r} does not exist, or the worker may not see it")
 
     async def send_result(self, result: Result, address: ReplyAddress, default_topic: str) -> Result:
@@ -117,11 +114,12 @@ class ResultProducer:
         topic = address.topic or default_topic
 
         async def attempt() -> Result:
+            if topic != default_topic:
+                await self.check_reply_topic(topic)  # It may have been deleted since.
             try:
                 return await self._send_what_fits(topic, result, address)
             except BrokerResponseError as error:
-                # A topic that was deleted fails like one whose leader is moving.
-                if topic == default_topic or (error.retriable and topic in await self._admin.list_topics()):
+                if topic == default_topic or is_transient(error):
                     raise
                 raise ReplyTopicError(f"the reply topic {topic!r} refused: {type(error).__name__}") from error
 
@@ -129,44 +127,68 @@ class ResultProducer:
 
     async def send_dead_letter(self, record: ConsumerRecord, failure: Failure) -> None:
         """Copies the record byte for byte or, if that is too large, sends only headers that point to it."""
+        source = source_of(record)
         cause = [
             (ERROR_CODE, failure.code.encode()),
             (ERROR_MESSAGE, failure.message.encode()),
-            (SOURCE, source_of(record).encode()),
+            (SOURCE, source.encode()),
         ]
         topic = self._config.dlq_topic
         # aiokafka cannot send a record with neither key nor value.
         value = b"" if record.value is None and record.key is None else record.value
 
         async def attempt() -> None:
-            if await send_record(self._producer, topic, value, record.key, [*record.headers, *cause]):
+            if await self._send(topic, value, record.key, [*record.headers, *cause], source):
                 return
-            if not await send_record(self._producer, topic, b"", None, [*cause, (OMITTED, b"true")]):
+            if not await self._send(topic, b"", None, [*cause, (OMITTED, b"true")], source):
                 raise MessageSizeTooLargeError
 
         await retry_forever(f"write to {topic}", attempt)
 
     async def _exists(self, topic: str) -> bool:
-        try:
-            await asyncio.wait_for(self._producer.partitions_for(topic), REPLY_TOPIC_WAIT_S)
-        except TopicAuthorizationFailedError:
-            return False
-        except TimeoutError:
-            # The broker could also be down, in which case this raises.
-            return topic in await self._admin.list_topics()
+        """Waits while Kafka is unreachable."""
+        give_up_at = time.monotonic() + REPLY_TOPIC_WAIT_S
+        while not self._network.partitions(topic):
+            if topic in self._missing_topics:
+                return False
+            self._network.use_topic(topic)
+            await self._network.refresh()
+            if self._network.partitions(topic):
+                break
+            if self._network.heard_at > give_up_at:
+                self._missing_topics[topic] = True
+            await asyncio.sleep(FIRST_RETRY_S)
         return True
 
     async def _send_what_fits(self, topic: str, result: Result, address: ReplyAddress) -> Result:
         for form in _smaller_forms(result):
             value = address.codec.encode(form)
-            if await send_record(
-                self._producer, topic, value, address.key, address.headers, address.partition
+            if await self._send(
+                topic, value, address.key, address.headers, address.source, address.partition
             ):
                 return form
         # The key or the headers alone are too large, or else the topic takes nothing.
-        if await send_record(self._producer, topic, value, None, (), address.partition):
+        if await self._send(topic, value, None, (), address.source, address.partition):
             return form
         raise MessageSizeTooLargeError
+
+    async def _send(
+        self,
+        topic: str,
+        value: bytes | None,
+        key: bytes | None,
+        headers: Headers,
+        source: str,
+        partition: int | None = None,
+    ) -> bool:
+        """As `send_record`. On a compacted topic, which needs a key, a record with none gets `source`."""
+        if key is not None or topic not in self._needs_keys:
+            try:
+                return await send_record(self._producer, topic, value, key, headers, partition)
+            except InvalidRecordError:
+                if key is None:
+                    self._needs_keys[topic] = True
+        return await send_record(self._producer, topic, value, source.encode(), headers, partition)
 
 
 def _smaller_forms(result: Result) -> Iterator[Result]:

@@ -17,7 +17,7 @@ from aiokafka import AIOKafkaConsumer
 from aiokafka.errors import CorruptRecordException
 
 from rerankq.config import Config
-from rerankq_client.aiokafka_compat import (
+from rerankq_client.aiokafka_compat.records import (
     BATCH_FORMAT,
     BatchRecord,
     decompress_snappy,

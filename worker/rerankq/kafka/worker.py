@@ -1,21 +1,34 @@
 """The Kafka worker: a consumer for live traffic and one for bulk traffic, in front of one ranker."""
 
 import asyncio
+import time
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from functools import partial
 
 from aiokafka import AIOKafkaProducer
 
 from rerankq.config import Config
-from rerankq.kafka.admin import HEALTH_INTERVAL_S, check_alive
 from rerankq.kafka.backpressure import InFlightLimiter
 from rerankq.kafka.consumer import TopicConsumer
 from rerankq.kafka.handler import RecordHandler
+from rerankq.kafka.health import HEALTH_INTERVAL_S, UNREACHABLE, check_alive, connect_or_stop
 from rerankq.kafka.poison import Quarantine
-from rerankq.kafka.producer import ResultProducer, retry_forever
-from rerankq.logs import log
+from rerankq.kafka.producer import ResultProducer
+from rerankq.logs import log, log_throttled
 from rerankq.reranker import CompletedRequest, Ranker
-from rerankq_client.connection import ensure_topics, open_admin, open_producer, sticky_partition
+from rerankq_client.aiokafka_compat.network import ClusterClient
+from rerankq_client.connection import (
+    describe_error,
+    ensure_topics,
+    open_admin,
+    open_producer,
+    sticky_partition,
+)
+from rerankq_client.errors import BrokerError
+
+# An operator who deletes a topic usually creates it again, with settings of their own.
+RECREATE_AFTER_S = 30
 
 
 class Worker:
@@ -28,6 +41,9 @@ class Worker:
         """Set from joining the group until stopping."""
         self._config = config
         self._on_completed = on_completed
+        kafka = config.kafka
+        self._topics = [*kafka.topics(bulk=False), *kafka.topics(bulk=True), kafka.dlq_topic]
+        self._producer: AIOKafkaProducer
         self._consumers: list[TopicConsumer] = []
         self._live_limiter = InFlightLimiter(config.worker.max_in_flight, config.worker.max_in_flight_bytes)
         self._bulk_limiter = InFlightLimiter(
@@ -48,46 +64,75 @@ class Worker:
         return self._live_limiter.records + self._bulk_limiter.records
 
     async def create_topics(self) -> None:
-        """Call before `run`. Raises `BrokerError` if Kafka cannot be reached."""
-        kafka = self._config.kafka
+        """Creates the missing ones. Raises `BrokerOutageError` if Kafka is down, or else `BrokerError`."""
         async with open_admin(self._config) as admin:
-            topics = [*kafka.topics(bulk=False), *kafka.topics(bulk=True), kafka.dlq_topic]
-            await ensure_topics(admin, self._config, topics)
+            await ensure_topics(admin, self._config, self._topics)
 
     async def run(self, ranker: Ranker, stop: asyncio.Event) -> None:
-        """Serves until `stop` is set, then commits and leaves the group. Being cancelled is a crash."""
-        config = self._config
-        async with (
-            open_admin(config) as admin,
-            open_producer(config, partitioner=sticky_partition) as producer,
-        ):
-            # Looked up now, so that the first result does not wait for it.
-            await retry_forever(
-                "find the results topic", partial(producer.partitions_for, config.kafka.results_topic)
-            )
-            results = ResultProducer(producer, admin, config.kafka)
-            quarantine = Quarantine([self._live_limiter, self._bulk_limiter])
-            # Two consumers, so that a bulk backlog never delays a live fetch.
-            self._consumers = []
-            for bulk, limiter in ((False, self._live_limiter), (True, self._bulk_limiter)):
-                handler = RecordHandler(config, ranker, results, self._on_completed, bulk=bulk)
-                self._consumers.append(TopicConsumer(config, admin, handler, limiter, quarantine))
-            all_revoked = asyncio.Barrier(len(self._consumers))
-            async with asyncio.TaskGroup() as tasks:
-                for consumer in self._consumers:
-                    # Neither starts until both have joined, since a join revokes the work in flight.
-                    tasks.create_task(consumer.run(self.ready, stop, all_revoked))
-                watching = tasks.create_task(self._watch(producer))
-                await stop.wait()
-                watching.cancel()
-                self.ready.clear()
+        """Waits for Kafka, serves until `stop` is set, then leaves the group. Being cancelled is a crash."""
+        async with AsyncExitStack() as resources:
+            if await connect_or_stop(partial(self._connect, resources), stop):
+                await self._serve(ranker, stop)
         log.info("worker stopped")
 
-    async def _watch(self, producer: AIOKafkaProducer) -> None:
+    async def _connect(self, resources: AsyncExitStack) -> None:
+        await self.create_topics()
+        connection = open_producer(self._config, partitioner=sticky_partition)
+        self._producer = await resources.enter_async_context(connection)
+        # Looked up now, so that the first result does not wait for it.
+        self._missing_topics()
+        await ClusterClient.of(self._producer).refresh()
+
+    async def _serve(self, ranker: Ranker, stop: asyncio.Event) -> None:
+        config = self._config
+        results = ResultProducer(self._producer, config.kafka)
+        quarantine = Quarantine(is_live_recovering=lambda: self._consumers[0].is_recovering)
+        # Two consumers, so that a bulk backlog never delays a live fetch.
+        self._consumers = []
+        for bulk, limiter in ((False, self._live_limiter), (True, self._bulk_limiter)):
+            handler = RecordHandler(config, ranker, results, self._on_completed, bulk=bulk)
+            self._consumers.append(TopicConsumer(config, handler, limiter, quarantine))
+        async with asyncio.TaskGroup() as tasks:
+            for consumer in self._consumers:
+                # Neither starts until both have joined, and so know of any crash.
+                tasks.create_task(consumer.run(self.ready, stop))
+            watching = [tasks.create_task(self._announce()), tasks.create_task(self._watch())]
+            await stop.wait()
+            for task in watching:
+                task.cancel()
+            self.ready.clear()
+
+    async def _announce(self) -> None:
         for consumer in self._consumers:
             await consumer.joined.wait()
         log.info("worker ready", topics=[consumer.topic for consumer in self._consumers])
         self.ready.set()
+
+    async def _watch(self) -> None:
+        """Says when Kafka is unreachable or a topic is missing, and creates a topic that stays missing."""
+        network = ClusterClient.of(self._producer)
+        was_down, whole_at = False, time.monotonic()
         while True:
             await asyncio.sleep(HEALTH_INTERVAL_S)
-            check_alive(producer)
+            check_alive(self._producer)
+            if network.outage:
+                log_throttled(UNREACHABLE, f"no answer from {network.outage}")
+            elif was_down:
+                log.info("Kafka is reachable again")
+            was_down = network.outage is not None
+            if not (missing := self._missing_topics()) or was_down:
+                whole_at = time.monotonic()
+                continue
+            log_throttled("a topic is missing, or the worker may not see it", ", ".join(missing))
+            if time.monotonic() - whole_at > RECREATE_AFTER_S:
+                whole_at = time.monotonic()
+                try:
+                    await self.create_topics()
+                except BrokerError as error:
+                    log_throttled("cannot create a missing topic", describe_error(error))
+
+    def _missing_topics(self) -> list[str]:
+        network = ClusterClient.of(self._producer)
+        for topic in self._topics:
+            network.use_topic(topic)
+        return [topic for topic in self._topics if not network.partitions(topic)]

@@ -5,7 +5,7 @@ import gc
 import os
 import socket
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ from rerankq.scheduler.types import DeviceError
 from rerankq.server.metrics import TRAFFIC_LABELS
 from rerankq.server.monitor import Monitor
 from rerankq.server.probes import serve_probes
+from rerankq_client.errors import BrokerOutageError
 
 if TYPE_CHECKING:
     from rerankq.engines.registry import EngineFactory
@@ -75,8 +76,9 @@ class WorkerService:
     async def _start(self, resources: AsyncExitStack, stop: asyncio.Event) -> Reranker:
         exiting = asyncio.create_task(_exit_on(stop))
         try:
-            # Kafka first, since it fails in a moment and a model can take minutes.
-            await self._worker.create_topics()
+            # Kafka first, since a wrong setting shows in a moment and a model can take minutes.
+            with suppress(BrokerOutageError):
+                await self._worker.create_topics()
             reranker = Reranker(
                 self._config, tune_process=True, on_batch=self._monitor.on_batch, engines=self._engines
             )
