@@ -1,6 +1,7 @@
 import asyncio
 import math
 import threading
+from unittest.mock import Mock
 
 import pytest
 
@@ -147,3 +148,17 @@ async def test_a_lost_or_stuck_device_ends_every_job_and_says_why(
     assert await asyncio.gather(submit(1, 2, 3, 4, 5), submit(6)) == [[None] * 5, [None]]
     with pytest.raises(DeviceError, match=f"the device fake has failed.*gated.*{cause}"):
         await schedulers.health.watch()
+
+
+@pytest.mark.parametrize("broken", ["policy.Batch.take_from", "policy.PriorityQueues.charge"])
+async def test_a_bug_in_the_scheduler_fails_its_jobs_and_later_ones_run(
+    engine, submit, broken, monkeypatch, caplog
+):
+    engine.gate.set()
+    with monkeypatch.context() as patch:
+        patch.setattr(f"rerankq.scheduler.{broken}", Mock(side_effect=KeyError("a user's text")))
+        jobs = asyncio.gather(submit(1, 2, 3, 4, 5), submit(5, 6, traffic=PriorityClass.BULK))
+        live, bulk = await asyncio.wait_for(jobs, 5)
+    assert all(map(math.isnan, live + bulk))
+    assert await submit(1, 5) == [1, 5]
+    assert {(line.message, line.error[-8:]) for line in caplog.records} == {("scheduling failed", "KeyError")}

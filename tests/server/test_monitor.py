@@ -1,5 +1,6 @@
 import logging
 import time
+from unittest.mock import Mock
 
 import pytest
 
@@ -125,3 +126,15 @@ async def test_a_suspicious_winner_is_logged_once_by_its_id(caplog):
         await answer(monitor, ["a", {"id": "kb-9", "text": "c"}], query=query, id=query)
     assert [(line.document_id, line.request_id, line.index) for line in caplog.records] == [("kb-9", "r", 1)]
     assert value(monitor, "suspicious_winners_total") == 1
+
+
+async def test_a_bug_in_monitoring_is_logged_once_and_goes_no_further(caplog):
+    monitor, bug = monitor_with(), Mock(side_effect=KeyError("a user's text"))
+    monitor.metrics.batch_tokens.labels = monitor._winners.has_new_suspect = bug
+    monitor._tracer = Mock(trace=bug)
+    for _ in range(2):
+        await answer(monitor)
+        monitor.on_batch(BatchReport("m", tokens=900, prompts=10, requests=3, seconds=0.25))
+    assert value(monitor, "results_total", **LIVE, status="ok", reason="") == 2
+    assert [line.step for line in caplog.records] == ["result", "trace", "batch"]
+    assert all(line.error.endswith("KeyError") and "user's" not in line.error for line in caplog.records)

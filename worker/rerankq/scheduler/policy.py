@@ -76,6 +76,13 @@ class PriorityQueues:
             queue.owed_s += GUARANTEED_SHARE * seconds
         served.owed_s = max(served.owed_s - seconds, 0)
 
+    def clear(self) -> list[Job]:
+        """Empties the queues, and returns the jobs that they held."""
+        jobs = [job for queue in self._queues.values() for job in queue.jobs]
+        for queue in self._queues.values():
+            queue.jobs.clear()
+        return jobs
+
     def _waiting(self) -> list[JobQueue]:
         return [queue for queue in self._queues.values() if queue.jobs]
 

@@ -9,7 +9,7 @@ from contextvars import Context
 
 from rerankq.logs import log, without_message
 from rerankq.scheduler.policy import Batch, JobQueue, PriorityQueues, fill_batch
-from rerankq.scheduler.types import BatchReport, DeviceError, Job, Prompt, ScheduledModel
+from rerankq.scheduler.types import BatchReport, DeviceError, Job, Prompt, ScheduledModel, WorkItem
 
 # A pass is stuck once it has taken this many times its prediction, and also its model's time-out.
 STUCK_FACTOR = 20
@@ -105,9 +105,9 @@ class Scheduler:
 
     async def run(self, job: Job) -> None:
         """Returns when the job is finished, with the logits in its items. Cancelling withdraws the job."""
-        self._queues.add(job)
-        self._dispatch_soon()
         try:
+            self._queues.add(job)
+            self._dispatch_soon()
             await job.finished.wait()
         finally:
             job.close()
@@ -120,6 +120,13 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         self._is_dispatch_pending = False
+        try:
+            self._start_batches()
+        except Exception as error:
+            # Any waiting job may be the cause, or may have items in a batch that now never runs.
+            _fail([item for job in self._queues.clear() for item in job.items], error)
+
+    def _start_batches(self) -> None:
         while len(self._running) < self.device.queue_depth and (choice := self._queues.choose()):
             queue, device_share = choice
             # A small batch is not queued behind another, since by waiting it can still grow.
@@ -135,8 +142,10 @@ class Scheduler:
         return max([time.monotonic(), *(batch.starts_at + batch.seconds for batch in self._running.values())])
 
     def _on_batch_done(self, task: asyncio.Task[None]) -> None:
-        del self._running[task]
+        batch = self._running.pop(task)
         self._dispatch_soon()
+        if not task.cancelled() and (error := task.exception()):
+            _fail(batch.items, error)
 
     async def _run_batch(self, batch: Batch, queue: JobQueue) -> None:
         queued_at = time.monotonic()
@@ -159,6 +168,16 @@ class Scheduler:
             job.update_progress()
         if self._on_batch:
             self._on_batch(BatchReport(batch.model.name, batch.tokens, len(logits), len(jobs), seconds))
+
+
+def _fail(items: list[WorkItem], error: BaseException) -> None:
+    """Gives NaN to the items that an unexpected error left without logits, so that no job waits for ever."""
+    log.error("scheduling failed", error=without_message(error))
+    for item in items:
+        if item.logits is None:
+            item.is_batched, item.logits = True, [math.nan]
+    for job in {job for item in items for job in item.jobs}:
+        job.update_progress()
 
 
 class SchedulerPool:

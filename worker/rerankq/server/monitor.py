@@ -1,11 +1,14 @@
 """Monitoring: passes each completed request and each forward pass on to metrics, logs and spans."""
 
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 from time import monotonic
-from typing import get_args
+from typing import TypeVar, get_args
+
+from cachetools import TTLCache
 
 from rerankq.config import WINNER_WINDOW_QUERIES, Config
-from rerankq.logs import log, loggable
+from rerankq.logs import log, loggable, without_message
 from rerankq.reranker import CompletedRequest
 from rerankq.scheduler.types import BatchReport
 from rerankq.server.metrics import TRAFFIC_LABELS, Metrics, PipelineMeter
@@ -14,10 +17,13 @@ from rerankq_client.messages import ErrorCode, Request, Result, document_text
 
 # "Order 1234?" and "order 99" are one query.
 INSIGNIFICANT = bytes(byte for byte in range(128) if not chr(byte).isalpha())
+FAILURE_LOG_INTERVAL_S = 60
+
+T = TypeVar("T")
 
 
 class Monitor:
-    """The observer that a front end and a `Reranker` report to."""
+    """The observer that a front end and a `Reranker` report to. Its failures are logged, never raised."""
 
     def __init__(self, config: Config) -> None:
         self.metrics = metrics = Metrics()
@@ -37,6 +43,7 @@ class Monitor:
         self._ok_log = ResultLog(config.monitoring.result_logs_per_second)
         self._degraded_log = ResultLog(config.monitoring.result_logs_per_second)
         self._winners = WinnerTracker(config.monitoring.suspicious_wins)
+        self._failed_lately: TTLCache[str, bool] = TTLCache(maxsize=10, ttl=FAILURE_LOG_INTERVAL_S)
         self._tracer = None
         if config.monitoring.tracing:
             with needing_extra("tracing", "monitoring.tracing"):
@@ -48,11 +55,27 @@ class Monitor:
             self._tracer.close()
 
     def on_batch(self, batch: BatchReport) -> None:
+        self._guarded("batch", self._record_batch, batch)
+
+    def on_completed(self, completed: CompletedRequest) -> None:
+        self._guarded("result", self._record_result, completed)
+        if self._tracer:
+            self._guarded("trace", self._tracer.trace, completed)
+
+    def _guarded(self, step: str, record: Callable[[T], None], event: T) -> None:
+        try:
+            record(event)
+        except Exception as error:
+            if step not in self._failed_lately:
+                self._failed_lately[step] = True
+                log.error("monitoring failed; ranking continues", step=step, error=without_message(error))
+
+    def _record_batch(self, batch: BatchReport) -> None:
         self.metrics.batch_tokens.labels(batch.model).observe(batch.tokens)
         self.metrics.batch_requests.labels(batch.model).observe(batch.requests)
         self.metrics.device_busy.labels(batch.model).inc(batch.seconds)
 
-    def on_completed(self, completed: CompletedRequest) -> None:
+    def _record_result(self, completed: CompletedRequest) -> None:
         request, result = completed.request, completed.result
         if result.error:
             self._errors[completed.bulk, result.error.code].inc()
@@ -60,8 +83,6 @@ class Monitor:
             self._meters[completed.bulk, request.pipeline].count(completed)
             (self._ok_log if result.status == "ok" else self._degraded_log).write(result)
             self._note_winner(request, result)
-        if self._tracer:
-            self._tracer.trace(completed)
 
     def _note_winner(self, request: Request, result: Result) -> None:
         if self._winners.has_new_suspect(request, result):
