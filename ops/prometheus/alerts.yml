@@ -46,6 +46,13 @@ groups:
         annotations:
           summary: A model or a worker fails on over 1% of requests. The log has the cause.
 
+      - alert: RerankqBatchesFailing
+        expr: sum by (job, model) (increase(rerankq_batch_splits_total[5m])) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: A model's batches keep failing and being halved. If the log says that memory ran out, lower batch_tokens.
+
       - alert: RerankqUnusableRequests
         expr: sum by (job) (job_status_reason:rerankq_live_results:share5m{status="error", reason!="internal"}) > 0.01
         for: 10m

@@ -12,7 +12,7 @@ import pytest
 
 from rerankq.ranking.types import Priority
 from rerankq.scheduler import scheduler, types
-from rerankq.scheduler.scheduler import Scheduler
+from rerankq.scheduler.scheduler import BatchOutcome, Scheduler
 from rerankq.scheduler.types import STALE_AFTER_S, Job, LatencyModel, PriorityClass, Prompt, ScheduledModel
 
 PAIR_TOKENS = 10
@@ -79,7 +79,7 @@ class Simulation:
         items = [self._items[id(prompt)] for prompt in prompts]
         self.scored_at |= dict.fromkeys(items, self.now)
         self._batches.put_nowait(items)
-        return [[0.0]] * len(prompts)
+        return BatchOutcome([[0.0]] * len(prompts))
 
 
 @pytest.fixture

@@ -125,6 +125,39 @@ async def test_a_batch_that_runs_out_of_memory_is_split_until_it_fits(engine, su
     assert await submit(1, 2, 3, 4) == [1, 2, 3, 4]
 
 
+async def test_batches_shrink_until_they_fit_and_then_grow_back_in_steps(
+    engine, submit, reports, caplog, monkeypatch
+):
+    engine.fits = 1
+    engine.gate.set()
+    await submit(*range(20, 30))
+    assert [(each.prompts, each.splits, each.token_limit) for each in reports] == [
+        (4, 3, 2),
+        (2, 1, 1),
+        *[(1, 0, 1)] * 4,
+    ]
+    assert [(line.error, line.batch_tokens) for line in caplog.records] == [
+        ("RuntimeError", 2),
+        ("RuntimeError", 1),
+    ]
+    engine.fits, engine.batches = math.inf, []
+    monkeypatch.setattr("rerankq.scheduler.types.GROW_AFTER_S", 0)
+    await submit(*range(20, 38))
+    assert list(map(len, engine.batches)) == [1, 2, 3, 4, 4, 4]
+
+
+async def test_a_prompt_that_cannot_run_is_counted_but_shrinks_no_batch(engine, submit, reports):
+    engine.gate.set()
+    await submit(1, 2, 3, POISON, 4, 5, 6, 7)
+    assert [(each.prompts, each.splits, each.token_limit) for each in reports] == [(4, 2, 4), (4, 0, 4)]
+
+
+def test_the_failure_of_a_tiny_batch_leaves_a_useful_limit(engine):
+    limit = ScheduledModel(engine, batch_tokens=16_000).limit
+    limit.shrink(failed_tokens=20)
+    assert limit.tokens == 1000
+
+
 @pytest.mark.parametrize("queue_depth", [2])
 async def test_only_a_large_batch_is_queued_behind_the_one_that_runs(engine, submit):
     calls = [submit(1)]

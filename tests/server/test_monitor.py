@@ -13,6 +13,7 @@ from tests.support.fakes import PerfectJudge, TableScorer, pipeline_of, rank
 STAGE = {"pipeline": "default", "stage": "m", "model": "table@1"}
 LIVE = {"traffic": "live", "pipeline": "default"}
 TABLE = pipeline_of({"m": TableScorer({"a": -12, "b": 0, "c": 4})})
+BATCH = BatchReport("m", tokens=900, prompts=10, requests=3, seconds=0.25, splits=2, token_limit=450)
 
 
 def monitor_with(deadline_ms=None, **monitoring):
@@ -93,9 +94,13 @@ async def test_a_result_after_100_s_misses_only_an_earlier_deadline(default_ms, 
 
 def test_forward_passes_are_counted():
     monitor = monitor_with()
-    monitor.on_batch(BatchReport("m", tokens=900, prompts=10, requests=3, seconds=0.25))
+    monitor.on_batch(BATCH)
     names = "batch_tokens_sum", "batch_requests_sum", "device_busy_seconds_total"
     assert [value(monitor, name, model="m") for name in names] == [900, 3, 0.25]
+    assert [value(monitor, name, model="m") for name in ("batch_splits_total", "batch_token_limit")] == [
+        2,
+        450,
+    ]
 
 
 def test_a_request_cannot_add_a_series():
@@ -134,7 +139,7 @@ async def test_a_bug_in_monitoring_is_logged_once_and_goes_no_further(caplog):
     monitor._tracer = Mock(trace=bug)
     for _ in range(2):
         await answer(monitor)
-        monitor.on_batch(BatchReport("m", tokens=900, prompts=10, requests=3, seconds=0.25))
+        monitor.on_batch(BATCH)
     assert value(monitor, "results_total", **LIVE, status="ok", reason="") == 2
     assert [line.step for line in caplog.records] == ["result", "trace", "batch"]
     assert all(line.error.endswith("KeyError") and "user's" not in line.error for line in caplog.records)

@@ -51,6 +51,18 @@ tests:
         eval_time: 25m
         exp_samples: [{ labels: '{worker="0"}', value: 1 }]
 
+  - name: A model whose batches keep failing, beside one that failed once
+    interval: 1m
+    input_series:
+      - series: rerankq_batch_splits_total{model="bad"}
+        values: 0+1x20
+      - series: rerankq_batch_splits_total{model="good"}
+        values: 0x15 7x5
+    promql_expr_test:
+      - expr: sum without (alertname, alertstate, severity) (ALERTS{alertname="RerankqBatchesFailing", alertstate="firing"})
+        eval_time: 18m
+        exp_samples: [{ labels: '{model="bad"}', value: 1 }]
+
   - name: Each kind of bad result just above its limit in one job, and just below in another
     interval: 1m
     input_series:

@@ -107,11 +107,11 @@ class Batch:
 
     def take_from(self, job: Job, fair_tokens: float) -> bool:
         """Takes the job's next items, up to its share and its deadline. Returns whether room is left."""
-        prefix_tokens = job.prefix_tokens
+        prefix_tokens, budget = job.prefix_tokens, job.batch_tokens
         batch_limit, job_limit = self._tokens_by(self.deadline), self._tokens_by(job.deadline)
         while item := job.next_item():
             tokens = self.tokens + prefix_tokens + item.tokens
-            is_full = tokens > job.batch_tokens and self.tokens > NEARLY_EMPTY * job.batch_tokens
+            is_full = tokens > budget and self.tokens > NEARLY_EMPTY * budget
             if is_full or tokens > batch_limit:
                 return False
             # One item runs if the estimate is stale, or an overestimate would never be corrected.
@@ -156,7 +156,7 @@ class FairShare:
 
     def __init__(self, jobs: Sequence[Job], now: float, device_share: float) -> None:
         models = {job.model for job in jobs}
-        rates = {model: model.latency.seconds(model.batch_tokens) / model.batch_tokens for model in models}
+        rates = {model: model.latency.seconds(model.limit.tokens) / model.limit.tokens for model in models}
         self._seconds_per_token = np.array([rates[job.model] for job in jobs])
         self._wanted_s = self._seconds_per_token * [job.tokens for job in jobs]
         self._spent_s = self._seconds_per_token * [job.tokens_served for job in jobs]

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
+from typing import NamedTuple
 
 from rerankq.logs import log, without_message
 from rerankq.scheduler.policy import Batch, JobQueue, PriorityQueues, fill_batch
@@ -36,6 +37,16 @@ class DeviceHealth:
         self.check()
 
 
+class BatchOutcome(NamedTuple):
+    """The logits of a batch, and what failed on the way to them."""
+
+    logits: list[list[float]]
+    splits: int = 0
+    failed_prompts: int = 0
+    error: str = ""
+    """The type of the error on which the whole batch was halved."""
+
+
 class Device:
     """Runs forward passes off the event loop. With a `queue_depth` of 2, one is prepared while one runs."""
 
@@ -46,13 +57,11 @@ class Device:
         self._health = health
         self._is_closed = False
 
-    async def run(
-        self, model: ScheduledModel, prompts: Sequence[Prompt], expected_s: float
-    ) -> list[list[float]]:
+    async def run(self, model: ScheduledModel, prompts: Sequence[Prompt], expected_s: float) -> BatchOutcome:
         """A prompt that cannot run gets NaN. Raises `DeviceError` once the device is lost or stuck."""
         self._health.check()
         if self._is_closed:
-            return [[math.nan]] * len(prompts)
+            return BatchOutcome([[math.nan]] * len(prompts))
         running = asyncio.get_running_loop().run_in_executor(self.threads, _run_or_split, model, prompts)
         timeout_s = max(model.timeout_s, STUCK_FACTOR * expected_s)
         try:
@@ -72,23 +81,30 @@ class Device:
         await asyncio.to_thread(self.threads.shutdown, wait=not self._health.failure)
 
 
-def _run_or_split(model: ScheduledModel, prompts: Sequence[Prompt]) -> list[list[float]]:
+def _run_or_split(model: ScheduledModel, prompts: Sequence[Prompt]) -> BatchOutcome:
     """Runs a batch, and halves it on failure, so that a prompt that cannot run harms no other."""
     try:
-        return model.engine.run(prompts)
+        return BatchOutcome(model.engine.run(prompts))
     except Exception as error:
+        error_type = type(error).__name__
         if len(prompts) == 1:
             log.error("the model failed on a prompt", error=without_message(error))
     # Outside the handler, whose traceback would keep the failed pass's memory alive.
     if len(prompts) > 1:
         half = len(prompts) // 2
-        return _run_or_split(model, prompts[:half]) + _run_or_split(model, prompts[half:])
+        first, second = _run_or_split(model, prompts[:half]), _run_or_split(model, prompts[half:])
+        return BatchOutcome(
+            first.logits + second.logits,
+            splits=1 + first.splits + second.splits,
+            failed_prompts=first.failed_prompts + second.failed_prompts,
+            error=error_type,
+        )
     try:
         model.engine.run([model.probe])
     except Exception as error:
         cause = str(error).partition("\n")[0]
         raise DeviceError(f"{model.name} no longer runs its start-up prompt: {cause}") from None
-    return [[math.nan]]
+    return BatchOutcome([[math.nan]], failed_prompts=1)
 
 
 class Scheduler:
@@ -148,9 +164,9 @@ class Scheduler:
             _fail(batch.items, error)
 
     async def _run_batch(self, batch: Batch, queue: JobQueue) -> None:
-        queued_at = time.monotonic()
+        model, queued_at = batch.model, time.monotonic()
         try:
-            logits = await self.device.run(batch.model, [item.prompt for item in batch.items], batch.seconds)
+            outcome = await self.device.run(model, [item.prompt for item in batch.items], batch.seconds)
         except DeviceError:
             # The jobs end with no logits, and their callers find the cause in `DeviceHealth`.
             for job in batch.jobs:
@@ -159,15 +175,37 @@ class Scheduler:
         started_at = max(queued_at, self._last_ended_at)
         self._last_ended_at = time.monotonic()
         seconds = self._last_ended_at - started_at
-        batch.model.latency.observe(batch.tokens, seconds)
+        _adapt(batch, outcome, seconds)
         self._queues.charge(queue, seconds)
-        for item, own_logits in zip(batch.items, logits, strict=True):
+        for item, own_logits in zip(batch.items, outcome.logits, strict=True):
             item.logits = own_logits
         jobs = batch.jobs
         for job in jobs:
             job.update_progress()
         if self._on_batch:
-            self._on_batch(BatchReport(batch.model.name, batch.tokens, len(logits), len(jobs), seconds))
+            sizes = batch.tokens, len(batch.items), len(jobs)
+            self._on_batch(BatchReport(model.name, *sizes, seconds, outcome.splits, model.limit.tokens))
+
+
+def _adapt(batch: Batch, outcome: BatchOutcome, seconds: float) -> None:
+    """Updates the model's latency estimate and batch limit from how a batch went."""
+    model = batch.model
+    if not outcome.splits:
+        model.latency.observe(batch.tokens, seconds)
+        model.limit.grow()
+        return
+    # If every prompt ran in the end, the batch's size was at fault, whatever an engine calls that error.
+    if not outcome.failed_prompts:
+        model.limit.shrink(batch.tokens)
+    log.warning(
+        "a batch failed, and was run in parts",
+        model=model.name,
+        error=outcome.error,
+        tokens=batch.tokens,
+        prompts=len(batch.items),
+        failed_prompts=outcome.failed_prompts,
+        batch_tokens=model.limit.tokens,
+    )
 
 
 def _fail(items: list[WorkItem], error: BaseException) -> None:

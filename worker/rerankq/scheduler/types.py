@@ -21,6 +21,10 @@ HALF_LIFE_S = 0.5
 MAX_SLOWDOWN = 3
 STALE_AFTER_S = 1
 
+# A lowered batch limit keeps at least this share of its maximum, and grows by steps this far apart.
+MIN_BATCH_SHARE = 1 / 16
+GROWTH_FACTOR, GROW_AFTER_S = 1.25, 10
+
 
 class DeviceError(RerankqError):
     """A device was lost, or a forward pass on it never ended. Only a new process can use it again."""
@@ -153,12 +157,33 @@ class LatencyModel:
         self._observed_at = time.monotonic()
 
 
+class BatchLimit:
+    """The most tokens in a batch. It falls when a batch is too large to run, and grows back slowly."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self.tokens = self._max_tokens = max_tokens
+        self._changed_at = 0.0
+
+    def shrink(self, failed_tokens: int) -> None:
+        floor = math.ceil(MIN_BATCH_SHARE * self._max_tokens)
+        self._set(max(min(self.tokens, failed_tokens // 2), floor))
+
+    def grow(self) -> None:
+        """Takes one step towards the maximum, if it is time for one."""
+        if self.tokens < self._max_tokens and time.monotonic() - self._changed_at >= GROW_AFTER_S:
+            self._set(min(math.ceil(GROWTH_FACTOR * self.tokens), self._max_tokens))
+
+    def _set(self, tokens: int) -> None:
+        self.tokens, self._changed_at = tokens, time.monotonic()
+
+
 @dataclass(eq=False)
 class ScheduledModel:
     """An engine, and what the scheduler knows about it."""
 
     engine: Engine
     batch_tokens: int
+    """As configured, or as chosen at start-up. Batches keep to `limit`, which may be lower."""
     latency: LatencyModel = field(default_factory=LatencyModel)
     name: str = ""
     probe: Prompt = field(default_factory=lambda: Prompt(b"", b""))
@@ -166,6 +191,10 @@ class ScheduledModel:
     timeout_s: float = 30
     shared_items: dict[Prompt, "WorkItem"] = field(default_factory=dict)
     """The items of open jobs, so that an identical prompt runs only once."""
+    limit: BatchLimit = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.limit = BatchLimit(self.batch_tokens)
 
 
 class BatchReport(NamedTuple):
@@ -176,6 +205,10 @@ class BatchReport(NamedTuple):
     prompts: int
     requests: int
     seconds: float
+    splits: int
+    """How many times it, or a part of it, failed and was halved."""
+    token_limit: int
+    """The model's batch limit after this pass."""
 
 
 # Jobs
@@ -217,10 +250,6 @@ class Job:
         self.has_deadline = priority.deadline is not None
         self.deadline = math.inf if priority.deadline is None else priority.deadline
         self.sent_at = priority.sent_at
-        # A live request may have to wait for a whole batch of other traffic, so those are kept short.
-        self.batch_tokens = (
-            model.batch_tokens if priority_class is PriorityClass.LIVE else model.batch_tokens // 2
-        )
         self.finished = asyncio.Event()
         """Set once no more of its items will be run."""
 
@@ -244,6 +273,12 @@ class Job:
         self._batched = 0
         self._end = len(self.items)
         self.update_progress()
+
+    @property
+    def batch_tokens(self) -> int:
+        # A live request may have to wait for a whole batch of other traffic, so those are kept short.
+        tokens = self.model.limit.tokens
+        return tokens if self.priority_class is PriorityClass.LIVE else tokens // 2
 
     def next_item(self) -> WorkItem | None:
         """The first item that is in no batch yet, for this job or another."""

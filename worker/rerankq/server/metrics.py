@@ -89,6 +89,10 @@ class Metrics:
             "batch_requests", "Requests in a forward pass", MODEL_LABELS, REQUEST_BUCKETS
         )
         self.device_busy = counter("device_busy_seconds", "Time spent in forward passes", MODEL_LABELS)
+        self.batch_splits = counter(
+            "batch_splits", "Forward passes that failed and were halved", MODEL_LABELS
+        )
+        self.batch_token_limit = gauge("batch_token_limit", "The most tokens in a batch, now", MODEL_LABELS)
 
         self.suspicious_winners = counter(
             "suspicious_winners", "Documents ranked first for very many queries"

@@ -74,6 +74,8 @@ class Monitor:
         self.metrics.batch_tokens.labels(batch.model).observe(batch.tokens)
         self.metrics.batch_requests.labels(batch.model).observe(batch.requests)
         self.metrics.device_busy.labels(batch.model).inc(batch.seconds)
+        self.metrics.batch_splits.labels(batch.model).inc(batch.splits)
+        self.metrics.batch_token_limit.labels(batch.model).set(batch.token_limit)
 
     def _record_result(self, completed: CompletedRequest) -> None:
         request, result = completed.request, completed.result
