@@ -211,6 +211,37 @@ class TestFaults:
             results = await asyncio.gather(*(reranker.rerank(f"query {n}", TENTHS) for n in range(10)))
         assert ({result.reason for result in results}, len(server.bodies)) == ({"model_error"}, 2)
 
+    @pytest.mark.parametrize(
+        ("stage", "is_behind_a_proxy"), [({}, False), ({"mode": "listwise"}, False), ({}, True)]
+    )
+    async def test_a_hung_server_is_a_model_error_though_every_call_has_a_deadline(
+        self, server, stage, is_behind_a_proxy, caplog
+    ):
+        async def gateway_time_out(_):
+            await asyncio.sleep(0.2)
+            return web.Response(status=504)
+
+        async def reason_is(reason):
+            return (await reranker.rerank("q", TENTHS[:3], deadline_ms=100)).reason == reason
+
+        server.script = gateway_time_out if is_behind_a_proxy else lambda _: None
+        model = server.settings(timeout_seconds=30 if is_behind_a_proxy else 0.4)
+        async with reranker_with(model, stage) as reranker:
+            await eventually(lambda: reason_is("model_error"), 5)
+            assert await reason_is("model_error")
+            # Healthy again, but slower than the deadline.
+            server.script, server.delay_s = lambda _: "[1] > [2] > [3] 0.5", 0.15
+            await eventually(lambda: reason_is("deadline"), 5)
+        assert caplog.messages.count("a model's server has stopped answering") == 1
+        await eventually(lambda: not server.in_flight, 5)
+
+    @pytest.mark.parametrize(("delay_s", "documents"), [(0.15, 2), (0.03, 50)], ids=["slow", "overloaded"])
+    async def test_a_healthy_server_that_misses_deadlines_is_no_model_error(self, server, delay_s, documents):
+        server.delay_s, texts = delay_s, [f"0.{n}" for n in range(documents)]
+        async with reranker_with(server.settings(timeout_seconds=0.5, max_concurrency=2)) as reranker:
+            results = [await reranker.rerank("q", texts, deadline_ms=100) for _ in range(8)]
+        assert {result.reason for result in results} == {"deadline"}
+
     async def test_a_call_with_a_deadline_overtakes_the_queue(self, server):
         server.delay_s = 0.1
         async with reranker_with(server.settings(max_concurrency=1)) as reranker:

@@ -80,6 +80,13 @@ class RemoteCaller:
         self._seconds_per_call = 0.0
         self._answered_at = 0.0
         self._found_hung_at = 0.0
+        self._sending: set[asyncio.Task[Any] | None] = set()
+        self._health_check: asyncio.Task[Any] | None = None
+        """A call that is left running past its deadline, to tell a hung server from a slow one."""
+        self._is_down = False
+
+    def close(self) -> None:
+        self._end_health_check()
 
     def expected_seconds(self, calls: int) -> float:
         rounds = math.ceil(calls / self._config.max_concurrency)
@@ -99,6 +106,11 @@ class RemoteCaller:
         key = (body, request.priority.bulk) if self._deduplicate else object()
         try:
             reply = await self._call_once(send, key, request.priority, sink)
+        except asyncio.CancelledError:
+            # The deadline has passed, but more time or more workers would not have helped.
+            if self._is_down:
+                sink.failure = "model_error"
+            raise
         except RemoteCallError as error:
             if sink.failure != "model_error":
                 log.warning("a call to a model's server failed", model=self._config.model, error=str(error))
@@ -149,9 +161,36 @@ class RemoteCaller:
             self._waiters[call] -= 1
             if not self._waiters[call]:
                 del self._waiters[call], self._in_flight[key]
-                call.cancel()
+                self._abandon(call, priority)
         # It was another request's deadline that ruled out a retry.
         return await self._call_once(send, object(), priority, sink)
+
+    def _abandon(self, call: asyncio.Task[Any], priority: Priority) -> None:
+        """Cancels a call that nobody waits for any more, or makes it the health check.
+
+        If every call were cancelled at its deadline, none would time out, and a hang would go unseen.
+        """
+        was_silent = priority.deadline is not None and self._answered_at < priority.sent_at
+        if was_silent and call in self._sending and not self._health_check:
+            self._health_check = call
+            call.add_done_callback(self._on_health_check_done)
+        else:
+            call.cancel()
+
+    def _on_health_check_done(self, call: asyncio.Task[Any]) -> None:
+        self._health_check = None
+        error = None if call.cancelled() else call.exception()
+        if isinstance(error, RemoteCallError) and not error.is_bad_prompt:
+            self._mark_down(error)
+
+    def _end_health_check(self) -> None:
+        if self._health_check:
+            self._health_check.cancel()
+
+    def _mark_down(self, error: RemoteCallError) -> None:
+        if not self._is_down:
+            log.error("a model's server has stopped answering", model=self._config.model, error=str(error))
+        self._is_down = True
 
     async def _attempt(self, send: Send[T], priority: Priority) -> T:
         queued_at = time.monotonic()
@@ -167,7 +206,8 @@ class RemoteCaller:
             return await self._send_with_timeout(send)
 
     async def _send_with_timeout(self, send: Send[T]) -> T:
-        started = time.monotonic()
+        started, call = time.monotonic(), asyncio.current_task()
+        self._sending.add(call)
         try:
             async with asyncio.timeout(self._config.timeout_seconds):
                 reply = await send()
@@ -175,11 +215,20 @@ class RemoteCaller:
             if self._answered_at > started:
                 raise
             self._found_hung_at = time.monotonic()
+            self._mark_down(RemoteCallError(ServerHungError()))
             raise ServerHungError from None
+        finally:
+            self._sending.remove(call)
         self._answered_at = time.monotonic()
-        seconds = self._answered_at - started
-        average = self._seconds_per_call or seconds
-        self._seconds_per_call = average + (seconds - average) / 4
+        if self._is_down:
+            log.info("a model's server answers again", model=self._config.model)
+            self._is_down = False
+        # The health check may have waited out a stall, which says nothing about the next call's time.
+        if call is not self._health_check:
+            self._end_health_check()
+            seconds = self._answered_at - started
+            average = self._seconds_per_call or seconds
+            self._seconds_per_call = average + (seconds - average) / 4
         return reply
 
 

@@ -129,6 +129,7 @@ async def open_chat_backend(
     tokenizer = await asyncio.to_thread(open_tokenizer, model.tokenizer) if model.tokenizer else None
     client, caller = ChatClient(model), RemoteCaller(model, deduplicate=config.cache.enabled)
     resources.push_async_callback(client.close)
+    resources.callback(caller.close)
     try:
         gives_logprobs = await _gives_logprobs(client, caller)
     except RemoteCallError as error:
