@@ -11,11 +11,12 @@ import pytest
 from aiohttp import web
 
 from benchmarks.harness import environment
-from benchmarks.servers import passages_in
+from benchmarks.servers import ScriptedServer, passages_in
 from benchmarks.texts import IRRELEVANT, LONG, QUERY, RELEVANT, TOO_LONG
 from rerankq import Config, Reranker
 from rerankq.dev_broker import free_port
 from rerankq.ranking.types import ModelError
+from rerankq_client.errors import RerankqError
 from tests.support.helpers import eventually, order, reranker_with
 from tests.support.tiny_models import SMOLLM2
 
@@ -301,6 +302,78 @@ class TestStartUp:
         stdout, _ = await process.communicate(b'{"query": "q", "documents": ["0.4"]}')
         result, has_torch = stdout.splitlines()
         assert (orjson.loads(result)["status"], has_torch) == ("ok", b"False")
+
+
+class TestOutageAtStartUp:
+    @pytest.fixture(autouse=True)
+    def quick_retries(self, server, monkeypatch):
+        monkeypatch.setattr("rerankq.reranker.FIRST_RECONNECT_S", 0.01)
+        server.script = lambda prompt: "0.9" if "Paris" in passages_in(prompt)[0] else "0.1"
+
+    def reranker(self, server, stage=None, **model):
+        config = Config(
+            models={"down": server.settings(self_check=True, max_retries=0, **model)},
+            pipelines={"default": {"stages": [{"use": "down", **(stage or {})}]}},
+        )
+        return Reranker(config, allow_outage=True)
+
+    async def test_other_pipelines_work_and_the_model_is_checked_and_used_once_it_is_back(
+        self, server, caplog
+    ):
+        await server.stop()
+        async with ScriptedServer() as other:
+            config = Config(
+                models={"down": server.settings(self_check=True), "up": other.settings()},
+                pipelines={
+                    "up": {"stages": [{"use": "up"}]},
+                    "default": {"stages": [{"use": "up"}, {"use": "down"}]},
+                },
+            )
+            async with Reranker(config, allow_outage=True) as reranker:
+                assert (await reranker.rerank("q", ["a"], pipeline="up")).status == "ok"
+                result = await reranker.rerank("q", ["a"])
+                assert (result.status, result.reason, result.scored_by) == ("partial", "model_error", "up")
+                await asyncio.sleep(0.1)
+                await server.start()
+
+                async def is_ok():
+                    return (await reranker.rerank("q", ["a"])).status == "ok"
+
+                await eventually(is_ok, 5)
+        assert "capital of France" in server.bodies[0]["messages"][0]["content"]
+        [line] = caplog.records
+        assert (line.model, "server is up" in line.error) == ("judge", True)
+
+    @pytest.mark.parametrize("status", [429, 503, None])
+    @pytest.mark.parametrize("stage", [{}, {"mode": "setwise"}])
+    async def test_a_server_that_fails_during_the_self_check_is_not_blamed_on_the_model(
+        self, server, stage, status
+    ):
+        server.script = lambda _: status and web.Response(status=status)
+        async with self.reranker(server, stage, timeout_seconds=30 if status else 0.1) as reranker:
+            assert (await reranker.rerank("q", ["a", "b"])).reason == "model_error"
+
+    async def test_a_wrong_key_or_a_reply_that_is_no_completion_is_no_outage(self, server):
+        with pytest.raises(ModelError, match="check api_key"):
+            await self.reranker(server, api_key="sk-wrong").__aenter__()
+        server.script = lambda _: web.Response(text="<html>")
+        with pytest.raises(ModelError, match="no usable score"):
+            await self.reranker(server).__aenter__()
+
+    async def test_a_wrong_setting_that_needs_no_server_is_refused_at_once(self, server, tmp_path):
+        await server.stop()
+        with pytest.raises(ModelError, match="not a plain chat turn"):
+            await self.reranker(server, {"mode": "pairwise"}, profile="flan-t5").__aenter__()
+        with pytest.raises(RerankqError, match=r"missing\.json"):
+            await self.reranker(server, {"calibration": tmp_path / "missing.json"}, revision="1").__aenter__()
+
+    async def test_a_wrong_setting_that_shows_later_is_raised_by_watch(self, server):
+        await server.stop()
+        async with self.reranker(server, {"readout": "logits"}) as reranker:
+            await server.start()
+            with pytest.raises(ModelError, match="no log-probabilities"):
+                await asyncio.wait_for(reranker.watch(), 5)
+            assert (await reranker.rerank("q", ["a"])).reason == "model_error"
 
 
 @pytest.fixture

@@ -1,15 +1,16 @@
 """The in-process reranker, on which every front end is built, and the wiring of pipelines to models."""
 
+import asyncio
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AbstractContextManager, AsyncExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from rerankq.backends.base import Backend, naming_model
 from rerankq.cache import CachedScorer, ScoreCache, open_cache
-from rerankq.concurrency import for_each
+from rerankq.concurrency import backoff_delays, for_each
 from rerankq.config import (
     ChatModelConfig,
     Config,
@@ -23,15 +24,21 @@ from rerankq.config import (
     load_config,
 )
 from rerankq.logs import log, request_id, without_message
-from rerankq.ranking.calibration import calibration_fingerprints, load_calibration
+from rerankq.ranking.calibration import Calibration, calibration_fingerprints, load_calibration
 from rerankq.ranking.listwise import Listwise
 from rerankq.ranking.pairwise import Pairwise, Setwise
 from rerankq.ranking.pipeline import Pipeline, Stage
 from rerankq.ranking.pointwise import Pointwise
-from rerankq.ranking.types import Priority, RankingMethod
+from rerankq.ranking.types import (
+    ModelError,
+    ModelUnavailableError,
+    Priority,
+    RankingMethod,
+    UnavailableMethod,
+)
 from rerankq.scheduler.scheduler import SchedulerPool
 from rerankq.scheduler.types import BatchReport
-from rerankq_client.errors import needing_extra
+from rerankq_client.errors import RerankqError, needing_extra
 from rerankq_client.headers import Headers
 from rerankq_client.messages import Request, Result, build_request, too_many_documents
 
@@ -43,6 +50,7 @@ MAX_MARGIN_SHARE = 0.25
 # Building and serializing a huge result takes time that its deadline must cover.
 RESULT_SECONDS_PER_DOCUMENT = 15e-6
 ARROW_ROWS_IN_FLIGHT = 64
+FIRST_RECONNECT_S, MAX_RECONNECT_S, RECONNECT_JITTER = 0.5, 10, 0.25
 
 
 class Ranker(Protocol):
@@ -72,6 +80,8 @@ class Reranker:
     `config` is a `Config` or the path of a TOML file, and `model` is as `--model`.
     `tune_process` lets engines change settings of the whole process for speed, as the commands do.
     `on_batch` is called on the event loop after each forward pass. `engines` replaces the table of engines.
+    With `allow_outage`, a model whose server is down does not fail the start: its stages give `model_error`
+    until the server is back and has passed the start-up checks.
     """
 
     def __init__(
@@ -82,11 +92,14 @@ class Reranker:
         tune_process: bool = False,
         on_batch: Callable[[BatchReport], None] | None = None,
         engines: "Sequence[EngineFactory] | None" = None,
+        allow_outage: bool = False,
     ) -> None:
         self.config = load_config(config, model=model)
         self.pipelines: dict[str, Pipeline] = {}
         self._tune_process = tune_process
         self._engines = engines
+        self._allow_outage = allow_outage
+        self._reconnections: list[asyncio.Task[None]] = []
         self._schedulers = SchedulerPool(on_batch)
         self._resources = AsyncExitStack()
 
@@ -95,16 +108,16 @@ class Reranker:
         async with AsyncExitStack() as resources:
             resources.push_async_callback(self._schedulers.close)
             cache = await open_cache(config.cache, resources)
-            backends = {
-                name: await self._open_backend(config.models[name], resources)
-                for name in config.models_in_use
-            }
-            self.pipelines = {
-                name: Pipeline(
-                    pipeline, [await _build_stage(stage, backends, cache) for stage in pipeline.stages]
-                )
+            pipelines = {
+                name: Pipeline(pipeline, [Stage(stage, []) for stage in pipeline.stages])
                 for name, pipeline in config.pipelines.items()
             }
+            stages = [stage for pipeline in pipelines.values() for stage in pipeline.stages]
+            for name in config.models_in_use:
+                backend = await self._open_backend(config.models[name], resources)
+                own_stages = [stage for stage in stages if name in stage.config.models]
+                await self._start_model(ModelBinding(name, backend, own_stages, cache), resources)
+            self.pipelines = pipelines
             self._resources = resources.pop_all()
         return self
 
@@ -113,8 +126,15 @@ class Reranker:
         await self._resources.aclose()
 
     async def watch(self) -> None:
-        """Raises `DeviceError` once a device is lost or stuck. Never returns."""
-        await self._schedulers.health.watch()
+        """Raises `DeviceError` once a device is lost or stuck. Never returns.
+
+        Raises `ModelError` if a server that was down at the start comes back, and fails its checks.
+        """
+        devices = asyncio.create_task(self._schedulers.health.watch())
+        try:
+            await asyncio.gather(devices, *map(asyncio.shield, self._reconnections))
+        finally:
+            devices.cancel()
 
     async def rerank(
         self, query: str, documents: Sequence[str | dict[str, Any] | None], **options: Any
@@ -176,6 +196,26 @@ class Reranker:
         await for_each(range(len(queries)), score_row, ARROW_ROWS_IN_FLIGHT)
         return pa.array(scores, type=pa.list_(pa.float64()))
 
+    async def _start_model(self, binding: "ModelBinding", resources: AsyncExitStack) -> None:
+        try:
+            await binding.connect()
+        except ModelUnavailableError as error:
+            if not self._allow_outage:
+                raise
+            binding.mark_unavailable()
+            log.error(
+                "a model's server is unavailable; its stages give model_error until it is back",
+                model=binding.backend.config.model,
+                error=str(error),
+            )
+            self._reconnections.append(asyncio.create_task(binding.reconnect()))
+            resources.push_async_callback(self._end_reconnection)
+
+    async def _end_reconnection(self) -> None:
+        task = self._reconnections.pop()
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+
     async def _open_backend(self, model: ModelConfig, resources: AsyncExitStack) -> Backend:
         # Each back end is imported only if it is used, since torch takes seconds to load.
         with naming_model(model.model):
@@ -228,22 +268,75 @@ def _scores_in_input_order(request: Request, result: Result) -> list[float | Non
 # From settings to stages
 
 
-async def _build_stage(stage: StageConfig, backends: dict[str, Backend], cache: ScoreCache | None) -> Stage:
-    methods: list[RankingMethod] = []
-    calibration = None
-    for backend in (backends[name] for name in stage.models):
-        with naming_model(backend.config.model, f" in the {stage.mode} stage {stage.name!r}"):
-            method = build_method(stage, backend)
-            if backend.config.self_check:
-                await method.self_check()
-            if isinstance(stage, PointwiseConfig) and stage.calibration:
-                fingerprints = calibration_fingerprints(stage, method.model.info.calibration_fingerprints)
-                calibration = load_calibration(stage.calibration, fingerprints)
+@dataclass(frozen=True)
+class ModelBinding:
+    """Gives one model's ranking methods to the stages that use it."""
+
+    name: str
+    backend: Backend
+    stages: list[Stage]
+    cache: ScoreCache | None
+
+    async def connect(self) -> None:
+        """Runs the start-up checks. No stage gets the model unless it passes them for all."""
+        with naming_model(self.backend.config.model):
+            backend = await self.backend.connect()
+        built = [_build_with_calibration(stage.config, backend) for stage in self.stages]
+        if backend.config.self_check:
+            for stage, (method, _) in zip(self.stages, built, strict=True):
+                with _naming_stage(stage.config, backend):
+                    await method.self_check()
         # The cache is added only now, so that it cannot answer the self-check for the model.
-        if cache and isinstance(method, Pointwise) and (fingerprint := method.model.info.fingerprint):
-            method = replace(method, model=CachedScorer(method.model, fingerprint, cache))
-        methods.append(method)
-    return Stage(stage, methods, calibration)
+        for stage, (method, calibration) in zip(self.stages, built, strict=True):
+            stage.set_method(self.name, self._cached(method), calibration)
+
+    async def reconnect(self) -> None:
+        """Tries `connect` for as long as the server is unavailable."""
+        model = self.backend.config.model
+        for delay_s in backoff_delays(FIRST_RECONNECT_S, MAX_RECONNECT_S, RECONNECT_JITTER):
+            await asyncio.sleep(delay_s)
+            try:
+                await self.connect()
+            except ModelUnavailableError:
+                continue
+            except RerankqError as error:
+                log.error("a model's server is back, but cannot be used", model=model, error=str(error))
+                raise
+            log.info("a model's server is back, and has passed the start-up checks", model=model)
+            return
+
+    def mark_unavailable(self) -> None:
+        """Makes the stages give `model_error`. Raises for settings that are wrong with any server."""
+        for stage in self.stages:
+            errors = []
+            for variant in self.backend.variants():
+                try:
+                    method, calibration = _build_with_calibration(stage.config, variant)
+                except ModelError as error:
+                    errors.append(error)
+                else:
+                    stage.set_method(self.name, UnavailableMethod(method.model), calibration)
+                    break
+            else:
+                raise errors[0]
+
+    def _cached(self, method: RankingMethod) -> RankingMethod:
+        if self.cache and isinstance(method, Pointwise) and (fingerprint := method.model.info.fingerprint):
+            return replace(method, model=CachedScorer(method.model, fingerprint, self.cache))
+        return method
+
+
+def _naming_stage(stage: StageConfig, backend: Backend) -> AbstractContextManager[None]:
+    return naming_model(backend.config.model, f" in the {stage.mode} stage {stage.name!r}")
+
+
+def _build_with_calibration(stage: StageConfig, backend: Backend) -> tuple[RankingMethod, Calibration | None]:
+    with _naming_stage(stage, backend):
+        method = build_method(stage, backend)
+        if isinstance(stage, PointwiseConfig) and stage.calibration:
+            fingerprints = calibration_fingerprints(stage, method.model.info.calibration_fingerprints)
+            return method, load_calibration(stage.calibration, fingerprints)
+    return method, None
 
 
 def build_method(stage: StageConfig, backend: Backend) -> RankingMethod:

@@ -1,14 +1,14 @@
 """The interface of a back end, and what every back end needs to identify its model."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import orjson
 
 from rerankq.config import BaseModelConfig, BaseStageConfig, PointwiseConfig
 from rerankq.prompt_formats import PromptFormat
-from rerankq.ranking.types import Judge, ModelError, Scorer
+from rerankq.ranking.types import Judge, ModelError, ModelUnavailableError, Scorer
 from rerankq_client.errors import on_one_line
 
 
@@ -17,6 +17,12 @@ class Backend(Protocol):
 
     @property
     def config(self) -> BaseModelConfig: ...
+
+    async def connect(self) -> "Backend":
+        """The back end to use, once any server has been probed. May raise `ModelUnavailableError`."""
+
+    def variants(self) -> Sequence["Backend"]:
+        """Each back end that `connect` could return, for checking settings while a server is down."""
 
     def scorer(self, stage: PointwiseConfig) -> Scorer: ...
 
@@ -38,4 +44,5 @@ def naming_model(model: str, where: str = "") -> Iterator[None]:
     try:
         yield
     except (ModelError, OSError, ValueError, RuntimeError) as error:
-        raise ModelError(f"cannot use the model {model}{where}: {on_one_line(error)}") from error
+        kind = ModelUnavailableError if isinstance(error, ModelUnavailableError) else ModelError
+        raise kind(f"cannot use the model {model}{where}: {on_one_line(error)}") from error

@@ -141,8 +141,11 @@ class ComparisonMethod(ABC):
         return value
 
     async def self_check(self) -> None:
-        comparator = Comparator(self.model, self_check_request(), ScoreSink(), Slowdown())
+        sink = ScoreSink()
+        comparator = Comparator(self.model, self_check_request(), sink, Slowdown())
         [preference] = await comparator.preferences([(0, 1)])
+        if sink.outage:
+            raise sink.outage
         if preference is None:
             raise self_check_error("it gave no usable answer when asked to compare two passages")
         if preference < 0:

@@ -64,8 +64,15 @@ class Stage:
         self.config = config
         self.methods = methods
         self.calibration = calibration
+        self._by_model = dict(zip(config.models, methods, strict=False))
         self._hints = config.hints
         self._max_chunks = config.max_chunks_per_doc if isinstance(config, PointwiseConfig) else 1
+
+    def set_method(self, model: str, method: RankingMethod, calibration: Calibration | None) -> None:
+        """Adds or replaces the method for one of the stage's models, given by its name in the settings."""
+        self._by_model[model] = method
+        self.methods = [self._by_model[name] for name in self.config.models if name in self._by_model]
+        self.calibration = calibration
 
     def calibrated(self, score: float) -> float:
         return self.calibration.apply(score) if self.calibration else score

@@ -40,6 +40,8 @@ class Pointwise:
     async def self_check(self) -> None:
         request, sink = self_check_request(), ScoreSink()
         await self.model.score(request, sink)
+        if sink.outage:
+            raise sink.outage
         if len(sink.scores) < len(request.passages):
             raise self_check_error("it gave no usable score for a plainly relevant or irrelevant passage")
         relevant, irrelevant = sink.scores[0].value, sink.scores[1].value

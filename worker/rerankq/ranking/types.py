@@ -24,6 +24,10 @@ class ModelError(RerankqError):
     """A model cannot be loaded, or failed its start-up checks."""
 
 
+class ModelUnavailableError(ModelError):
+    """A model's server is down or overloaded, so its start-up checks may pass later."""
+
+
 @dataclass(frozen=True, slots=True)
 class Priority:
     """What decides a request's place in a queue. Times are on the `time.monotonic` clock."""
@@ -98,6 +102,8 @@ class ScoreSink:
     """The positions whose replies could not be repaired."""
     failure: Reason | None = None
     """Why some work was not done."""
+    outage: ModelUnavailableError | None = None
+    """Set if a call failed because a server is down or overloaded."""
     stats: StageStats = field(default_factory=StageStats)
 
     def mark_incomplete(self) -> None:
@@ -179,6 +185,25 @@ class RankingMethod(Protocol):
 
     async def self_check(self) -> None:
         """Raises `ModelError` unless the model prefers a plainly relevant passage to an irrelevant one."""
+
+
+@dataclass(frozen=True)
+class UnavailableMethod:
+    """Stands in for a method until its model's server has passed the start-up checks."""
+
+    model: Model
+
+    def expected_seconds(self, passages: list[Passage]) -> float:
+        return 0
+
+    async def rank(self, request: ScoreRequest, sink: ScoreSink) -> None:
+        sink.failure = "model_error"
+
+    def relevance(self, value: float) -> float:
+        return value
+
+    async def self_check(self) -> None:
+        raise ModelUnavailableError("its server has not been reached")
 
 
 async def until_deadline(call: Callable[[], Awaitable[None]], request: ScoreRequest, sink: ScoreSink) -> None:

@@ -78,7 +78,11 @@ class WorkerService:
             # Kafka first, since it fails in a moment and a model can take minutes.
             await self._worker.create_topics()
             reranker = Reranker(
-                self._config, tune_process=True, on_batch=self._monitor.on_batch, engines=self._engines
+                self._config,
+                tune_process=True,
+                on_batch=self._monitor.on_batch,
+                engines=self._engines,
+                allow_outage=True,
             )
             await resources.enter_async_context(reranker)
         finally:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from rerankq.backends.base import model_fingerprint
 from rerankq.backends.local.generation import ConstrainedDecoder, generate_ranking, label_tokens
@@ -80,6 +80,12 @@ class LocalModel:
         self._tokenizing = {
             each: ThreadPoolExecutor(TOKENIZING_THREADS, "tokenize") for each in PriorityClass
         }
+
+    async def connect(self) -> Self:
+        return self
+
+    def variants(self) -> list[Self]:
+        return [self]
 
     def scorer(self, stage: PointwiseConfig) -> "LocalScorer":
         return LocalScorer(self, stage)

@@ -16,10 +16,12 @@ from cachetools import LRUCache
 from rerankq.concurrency import PrioritySemaphore, backoff_delays, for_each
 from rerankq.config import RemoteModelConfig
 from rerankq.logs import log
-from rerankq.ranking.types import Priority, ScoreRequest, ScoreSink
+from rerankq.ranking.types import ModelError, ModelUnavailableError, Priority, ScoreRequest, ScoreSink
 
 FIRST_BACKOFF_S, MAX_WAIT_S, BACKOFF_JITTER = 0.2, 30, 0.25
 RETRIED_STATUSES = {408, 409, 429}
+# What reading a reply raises if it is not of the expected protocol, such as a web page.
+MALFORMED_REPLY_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
 # The circuit breaker: after this many calls in a row fail, a request's stage stops calling.
 MAX_FAILURES_IN_A_ROW = 3
 MAX_FAILING_REQUESTS = 100_000
@@ -43,6 +45,10 @@ class HttpStatusError(Exception):
         self.status = status
         self.retry_after = retry_after
 
+    @property
+    def is_transient(self) -> bool:
+        return self.status >= 500 or self.status in RETRIED_STATUSES
+
 
 class ServerHungError(TimeoutError):
     """The server answered no call at all while this one waited."""
@@ -56,12 +62,22 @@ class RemoteCallError(Exception):
         """Whether only a deadline kept it from being retried."""
         self.is_hang = isinstance(cause, ServerHungError)
         self.status = cause.status if isinstance(cause, HttpStatusError) else None
+        self._is_outage = (
+            cause.is_transient
+            if isinstance(cause, HttpStatusError)
+            else not isinstance(cause, MALFORMED_REPLY_ERRORS)
+        )
         what = f"HTTP {self.status}" if self.status else type(cause).__name__
         super().__init__(f"{what}: {HINTS.get(self.status or 0, 'check base_url and that the server is up')}")
 
     @property
     def is_bad_prompt(self) -> bool:
         return self.status in (400, 413, 422)
+
+    def as_model_error(self) -> ModelError:
+        """This failure as one of a start-up check, which tells an outage from a wrong setting."""
+        kind = ModelUnavailableError if self._is_outage else ModelError
+        return kind(f"its server failed with {self}")
 
 
 class RemoteCaller:
@@ -115,7 +131,10 @@ class RemoteCaller:
             if sink.failure != "model_error":
                 log.warning("a call to a model's server failed", model=self._config.model, error=str(error))
             sink.failure = "model_error"
+            if isinstance(outage := error.as_model_error(), ModelUnavailableError):
+                sink.outage = outage
             if error.is_hang:
+                self._mark_down(error)
                 self._failures_in_a_row[request.id] = MAX_FAILURES_IN_A_ROW
             elif not error.is_bad_prompt:
                 self._failures_in_a_row[request.id] = self._failures_in_a_row.get(request.id, 0) + 1
@@ -215,7 +234,6 @@ class RemoteCaller:
             if self._answered_at > started:
                 raise
             self._found_hung_at = time.monotonic()
-            self._mark_down(RemoteCallError(ServerHungError()))
             raise ServerHungError from None
         finally:
             self._sending.remove(call)
@@ -236,7 +254,7 @@ def _wait_before_retry(error: Exception, backoff_s: float) -> float | None:
     """None if a retry would not help. A call that timed out has been waited for long enough."""
     if not isinstance(error, HttpStatusError):
         return None if isinstance(error, TimeoutError) else backoff_s
-    if error.status < 500 and error.status not in RETRIED_STATUSES:
+    if not error.is_transient:
         return None
     wait_s = max(_retry_after_s(error.retry_after), backoff_s)
     return wait_s if wait_s <= MAX_WAIT_S else None

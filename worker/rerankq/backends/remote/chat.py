@@ -7,8 +7,8 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import openai
@@ -130,14 +130,7 @@ async def open_chat_backend(
     client, caller = ChatClient(model), RemoteCaller(model, deduplicate=config.cache.enabled)
     resources.push_async_callback(client.close)
     resources.callback(caller.close)
-    try:
-        gives_logprobs = await _gives_logprobs(client, caller)
-    except RemoteCallError as error:
-        raise ModelError(f"its server failed with {error}") from None
-    if (listed := await client.listed_models()) and model.model not in listed:
-        log.warning("the server answers, but does not list this model", model=model.model, listed=listed[:10])
-    log.info("model server reached", model=model.model, gives_logprobs=gives_logprobs)
-    return ChatBackend(model, profile, tokenizer, client, caller, gives_logprobs)
+    return ChatBackend(model, profile, tokenizer, client, caller)
 
 
 async def _gives_logprobs(client: ChatClient, caller: RemoteCaller) -> bool:
@@ -166,7 +159,22 @@ class ChatBackend:
     tokenizer: Tokenizer | None
     client: ChatClient
     caller: RemoteCaller
-    gives_logprobs: bool
+    gives_logprobs: bool = False
+    """Found by `connect`."""
+
+    async def connect(self) -> Self:
+        try:
+            gives_logprobs = await _gives_logprobs(self.client, self.caller)
+        except RemoteCallError as error:
+            raise error.as_model_error() from None
+        model = self.config.model
+        if (listed := await self.client.listed_models()) and model not in listed:
+            log.warning("the server answers, but does not list this model", model=model, listed=listed[:10])
+        log.info("model server reached", model=model, gives_logprobs=gives_logprobs)
+        return replace(self, gives_logprobs=gives_logprobs)
+
+    def variants(self) -> list[Self]:
+        return [replace(self, gives_logprobs=each) for each in (True, False)]
 
     def scorer(self, stage: PointwiseConfig) -> "ChatScorer":
         return ChatScorer(self, stage)
