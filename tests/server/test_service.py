@@ -1,10 +1,12 @@
-"""How one worker process ends."""
+"""How one worker process starts and ends."""
 
 import asyncio
 
+import orjson
 import pytest
 
-from rerankq import Config, Reranker
+from benchmarks.servers import KEY
+from rerankq import Config, RerankClient, Reranker
 from rerankq.dev_broker import free_port
 from rerankq.scheduler.types import DeviceError
 from rerankq.server.app import WorkerService
@@ -82,3 +84,32 @@ async def test_a_signal_does_not_wait_for_a_model_to_load(config):
         await read_until(serve.stdout, "loading")
         serve.terminate()
         assert await serve.wait() == 0
+
+
+@pytest.mark.parametrize(("level", "options"), [("DEBUG", []), ("error", ["--processes", 1])])
+async def test_a_worker_starts_while_its_model_is_down_and_logs_at_its_level(level, options, config, server):
+    await server.stop()
+    port = free_port()
+    given = {
+        "settings": {"models": {"m": server.settings(max_retries=1)}},
+        "variables": {"RERANKQ_MONITORING__LOG_LEVEL": level},
+    }
+    async with (
+        started("serve", "--http-port", port, *options, config=config, **given) as serve,
+        RerankClient(config=config) as client,
+    ):
+        await until_ready(port)
+        assert (await client.rerank("private", ["private"])).reason == "model_error"
+        await server.start()
+
+        async def is_ok():
+            return (await client.rerank("private", ["private"])).status == "ok"
+
+        await eventually(is_ok)
+        serve.terminate()
+        log = (await serve.communicate())[1].decode()
+    levels = {orjson.loads(line)["level"] for line in log.splitlines()}
+    assert levels >= {"debug", "info"} if level == "DEBUG" else levels == {"error"}
+    assert log.count("a model's server is unavailable") == 1
+    assert "private" not in log
+    assert KEY not in log

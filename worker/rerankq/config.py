@@ -31,6 +31,9 @@ MAX_ALL_PAIRS_DEPTH = 100
 WINNER_WINDOW_QUERIES = 5000
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8", "fp8"]
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error"], BeforeValidator(lambda name: str(name).lower())
+]
 
 
 class WorkerConfig(Section):
@@ -49,6 +52,7 @@ class WorkerConfig(Section):
 class MonitoringConfig(Section):
     """The `[monitoring]` table."""
 
+    log_level: LogLevel = "info"
     result_logs_per_second: NonNegativeInt = 50
     suspicious_wins: int = Field(default=50, ge=2, le=WINNER_WINDOW_QUERIES)
     tracing: bool = False

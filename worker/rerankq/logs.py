@@ -32,6 +32,7 @@ def _write(level: int, event: str, **fields: object) -> None:
 class _Log:
     """The logger. Each method takes an event, and its details as keyword arguments."""
 
+    debug = staticmethod(partial(_write, logging.DEBUG))
     info = staticmethod(partial(_write, logging.INFO))
     warning = staticmethod(partial(_write, logging.WARNING))
     error = staticmethod(partial(_write, logging.ERROR))
@@ -72,7 +73,8 @@ def log_to_stderr(level: int, **fields: str) -> None:
             ],
         )
     )
-    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    # Libraries never go below warnings: their debug lines quote prompts and records.
+    logging.basicConfig(handlers=[handler], level=max(level, logging.WARNING), force=True)
     logging.captureWarnings(True)
     logging.getLogger("rerankq").setLevel(level)
     # aiokafka logs every retry while a broker is down. rerankq reports what fails, once.

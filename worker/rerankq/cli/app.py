@@ -76,12 +76,13 @@ def serve(
     settings = load_config(config, model=model, bootstrap_servers=bootstrap_servers, http_port=http_port)
     if gpus is not None and processes:
         raise ConfigError("--gpus runs one process for each GPU, so it does not go with --processes")
+    log_level = settings.monitoring.log_level
     if gpus is not None:
-        run_service(Supervisor(settings, choose_gpus(gpus)).run)
+        run_service(Supervisor(settings, choose_gpus(gpus)).run, log_level)
     elif processes:
-        run_service(Supervisor(settings, dict.fromkeys(range(processes))).run)
+        run_service(Supervisor(settings, dict.fromkeys(range(processes))).run, log_level)
     else:
-        run_service(lambda stop: WorkerService(settings).run(stop))
+        run_service(lambda stop: WorkerService(settings).run(stop), log_level)
 
 
 @app.command(hidden=True)
@@ -91,7 +92,7 @@ def supervised() -> None:
     from rerankq.server.supervisor import WorkerArgs
 
     arguments = WorkerArgs.receive()
-    run_service(arguments.run, worker=arguments.name)
+    run_service(arguments.run, arguments.config.monitoring.log_level, worker=arguments.name)
 
 
 @app.command()

@@ -35,7 +35,9 @@ def run_command(command: Coroutine[Any, Any, T]) -> T:
         sys.exit(128 + signal.SIGINT)
 
 
-def run_service(service: Callable[[asyncio.Event], Awaitable[None]], **log_fields: str) -> None:
+def run_service(
+    service: Callable[[asyncio.Event], Awaitable[None]], log_level: str = "info", **log_fields: str
+) -> None:
     """Runs a command that ends when a signal sets its event."""
 
     async def stoppable() -> None:
@@ -43,7 +45,7 @@ def run_service(service: Callable[[asyncio.Event], Awaitable[None]], **log_field
         _on_signals(stop.set)
         await service(stop)
 
-    configure_logs(logging.INFO, **log_fields)
+    configure_logs(logging.getLevelNamesMapping()[log_level.upper()], **log_fields)
     uvloop.run(stoppable())
 
 

@@ -76,6 +76,7 @@ class Monitor:
         self.metrics.device_busy.labels(batch.model).inc(batch.seconds)
         self.metrics.batch_splits.labels(batch.model).inc(batch.splits)
         self.metrics.batch_token_limit.labels(batch.model).set(batch.token_limit)
+        log.debug("batch ran", **batch._asdict())
 
     def _record_result(self, completed: CompletedRequest) -> None:
         request, result = completed.request, completed.result

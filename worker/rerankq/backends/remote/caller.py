@@ -157,6 +157,10 @@ class RemoteCaller:
                     raise RemoteCallError(error) from None
                 if priority.deadline and time.monotonic() + wait_s >= priority.deadline:
                     raise RemoteCallError(error, lacked_time=True) from None
+                cause = str(RemoteCallError(error))
+            log.debug(
+                "a call to a model's server is retried", model=self._config.model, error=cause, wait_s=wait_s
+            )
             await asyncio.sleep(wait_s)
             retries_left -= 1
 
