@@ -12,6 +12,7 @@ from typing import TypeVar
 import orjson
 from cachetools import TTLCache
 
+from rerankq.concurrency import in_slices
 from rerankq.config import CacheConfig
 from rerankq.logs import log
 from rerankq.ranking.types import Passage, Query, Score, Scorer, ScoreRequest, ScoreSink
@@ -20,6 +21,8 @@ from rerankq_client.errors import ConfigError, needing_extra
 # Raise this when a change to tokenizing or to an engine changes scores, so that old ones are not found.
 KEY_VERSION = 1
 KEY_BYTES = 16
+# Hashing more text than this takes about a millisecond, so it is done on a thread.
+MAX_INLINE_CHARACTERS = 500_000
 
 REDIS_KEY_PREFIX = b"rerankq:"
 REDIS_VALUE = struct.Struct("<d??")
@@ -66,7 +69,7 @@ class RedisStore:
         self._answered_at = 0.0
         self._paused_until = 0.0
         self._is_failing = False
-        self._writes: set[asyncio.Task[object]] = set()
+        self._writes: set[asyncio.Task[None]] = set()
 
     async def connect(self) -> None:
         """Saves the first request the handshake, and reports a wrong address at start-up."""
@@ -78,25 +81,30 @@ class RedisStore:
 
     async def get(self, keys: list[bytes], deadline: float | None) -> list[Score | None]:
         now = time.monotonic()
-        values = None
-        if now >= self._paused_until:
-            allowed_s = math.inf if deadline is None else MAX_SHARE_OF_DEADLINE * (deadline - now)
-            lookup = self._redis.mget([REDIS_KEY_PREFIX + key for key in keys])
-            values = await self._attempt(lookup, min(self._timeout_s, allowed_s))
-        return [_unpack(value) for value in values or [None] * len(keys)]
+        give_up_at = math.inf if deadline is None else now + MAX_SHARE_OF_DEADLINE * (deadline - now)
+        found: list[Score | None] = []
+        async for some in in_slices(keys):
+            now, values = time.monotonic(), None
+            if self._paused_until <= now < give_up_at:
+                lookup = self._redis.mget([REDIS_KEY_PREFIX + key for key in some])
+                values = await self._attempt(lookup, min(self._timeout_s, give_up_at - now))
+            found += map(_unpack, values or [None] * len(some))
+        return found
 
-    def put(self, scores: dict[bytes, Score]) -> None:
+    def put(self, scores: list[tuple[bytes, Score]]) -> None:
         """Writes in the background."""
-        if time.monotonic() < self._paused_until or len(self._writes) >= MAX_PENDING_WRITES:
-            return
-        pipeline = self._redis.pipeline(transaction=False)
-        for key, score in scores.items():
-            pipeline.set(REDIS_KEY_PREFIX + key, REDIS_VALUE.pack(*score), px=self._ttl_ms)
-        write: asyncio.Task[object] = asyncio.create_task(
-            self._attempt(pipeline.execute(), REDIS_WRITE_TIMEOUT_S)
-        )
-        self._writes.add(write)
-        write.add_done_callback(self._writes.discard)
+        if len(self._writes) < MAX_PENDING_WRITES:
+            write = asyncio.create_task(self._write(scores))
+            self._writes.add(write)
+            write.add_done_callback(self._writes.discard)
+
+    async def _write(self, scores: list[tuple[bytes, Score]]) -> None:
+        async for some in in_slices(scores):
+            if time.monotonic() >= self._paused_until:
+                pipeline = self._redis.pipeline(transaction=False)
+                for key, score in some:
+                    pipeline.set(REDIS_KEY_PREFIX + key, REDIS_VALUE.pack(*score), px=self._ttl_ms)
+                await self._attempt(pipeline.execute(), REDIS_WRITE_TIMEOUT_S)
 
     async def _attempt(self, call: Awaitable[T], timeout_s: float) -> T | None:
         started = time.monotonic()
@@ -138,24 +146,32 @@ class ScoreCache:
 
     async def load(self, keys: dict[int, bytes], deadline: float | None, sink: ScoreSink) -> None:
         """Writes the scores that it has to the sink. `keys` has the key of each position."""
-        with self._memory.timer:  # One reading of the clock serves all the look-ups.
-            hits = {position: self._memory[key] for position, key in keys.items() if key in self._memory}
+        misses = []
+        async for positions in in_slices(list(keys)):
+            with self._memory.timer:  # One reading of the clock serves all the look-ups.
+                for position in positions:
+                    if (key := keys[position]) in self._memory:
+                        sink.scores[position] = self._memory[key]
+                        sink.stats.cached += 1
+                    else:
+                        misses.append(position)
+        if not self._redis or not misses:
+            return
+        found = await self._redis.get([keys[position] for position in misses], deadline)
+        hits = {position: score for position, score in zip(misses, found, strict=True) if score}
         sink.scores |= hits
         sink.stats.cached += len(hits)
-        if not self._redis or len(hits) == len(keys):
-            return
-        misses = [position for position in keys if position not in hits]
-        found = await self._redis.get([keys[position] for position in misses], deadline)
-        for position, score in zip(misses, found, strict=True):
-            if score:
-                sink.scores[position] = self._memory[keys[position]] = score
-                sink.stats.cached += 1
+        await self._remember([(keys[position], score) for position, score in hits.items()])
 
-    def save(self, scores: dict[bytes, Score]) -> None:
-        with self._memory.timer:
-            self._memory.update(scores)
+    async def save(self, scores: list[tuple[bytes, Score]]) -> None:
         if self._redis and scores:
             self._redis.put(scores)
+        await self._remember(scores)
+
+    async def _remember(self, scores: list[tuple[bytes, Score]]) -> None:
+        async for some in in_slices(scores):
+            with self._memory.timer:
+                self._memory.update(some)
 
 
 async def open_cache(config: CacheConfig, resources: AsyncExitStack) -> ScoreCache | None:
@@ -184,15 +200,25 @@ class CachedScorer:
         return self._scorer.expected_seconds(passages)
 
     async def score(self, request: ScoreRequest, sink: ScoreSink) -> None:
-        inputs = ([passage] for passage in request.passages.values())
-        keys = dict(zip(request.passages, score_keys(self._fingerprint, request.query, inputs), strict=True))
+        keys = await self._keys(request)
         await self._cache.load(keys, request.priority.deadline, sink)
         misses = [position for position in keys if position not in sink.scores]
         if not misses:
             return
         try:
-            await self._scorer.score(request.only(misses), sink)
+            await self._scorer.score(request.only(misses) if len(misses) < len(keys) else request, sink)
         finally:
-            self._cache.save(
-                {keys[position]: sink.scores[position] for position in misses if position in sink.scores}
+            await self._cache.save(
+                [(keys[position], sink.scores[position]) for position in misses if position in sink.scores]
             )
+
+    async def _keys(self, request: ScoreRequest) -> dict[int, bytes]:
+        query, keys = request.query, []
+        async for passages in in_slices(list(request.passages.values())):
+            arguments = self._fingerprint, query, zip(passages)
+            characters = len(query.text) + len(query.instruction) + sum([len(each.text) for each in passages])
+            if characters <= MAX_INLINE_CHARACTERS:
+                keys += score_keys(*arguments)
+            else:
+                keys += await asyncio.to_thread(score_keys, *arguments)
+        return dict(zip(request.passages, keys, strict=True))

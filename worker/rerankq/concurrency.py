@@ -7,11 +7,14 @@ import itertools
 import math
 import os
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
+
+# Plain Python work on this many documents takes a millisecond or two.
+SLICE_ITEMS = 1000
 
 CGROUP_MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # For cgroups v2 and v1: the controller's folder, and the files that hold a quota and then its period.
@@ -32,6 +35,19 @@ async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[object]], a
     finally:
         for task in tasks:
             task.cancel()
+
+
+async def in_slices(items: Sequence[T]) -> AsyncIterator[Sequence[T]]:
+    """Slices of the items, with a turn for other tasks after each. A short sequence never waits.
+
+    For Python code this is better than a thread, which would hold the GIL for 5 ms at a time.
+    """
+    if len(items) <= SLICE_ITEMS:
+        yield items
+        return
+    for start in range(0, len(items), SLICE_ITEMS):
+        yield items[start : start + SLICE_ITEMS]
+        await asyncio.sleep(0)
 
 
 async def first_of(*awaitables: Awaitable[T]) -> T:

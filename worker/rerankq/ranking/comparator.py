@@ -5,7 +5,9 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
+from rerankq.concurrency import in_slices
 from rerankq.config import BaseStageConfig
 from rerankq.logs import log
 from rerankq.ranking.types import (
@@ -45,7 +47,7 @@ class Comparator:
 
     async def compare(self, groups: Sequence[Sequence[int]]) -> list[list[float] | None]:
         """Asks about all the groups at once, and returns the scores of each, or None if it got no answer."""
-        comparisons = [Comparison(list(group)) for group in groups]
+        comparisons = [Comparison(list(group)) async for some in in_slices(groups) for group in some]
         if not comparisons:
             return []
         request, sink, started = self._request, self._sink, time.monotonic()
@@ -62,11 +64,13 @@ class Comparator:
         """For each pair, from 1 (the first is better) to -1. Both orders are asked, against position bias."""
         scores = await self.compare([order for a, b in pairs for order in ((a, b), (b, a))])
         preferences: list[float | None] = []
-        for forward, backward in zip(scores[::2], scores[1::2], strict=True):
-            if forward and backward:
-                preferences.append(sigmoid(forward[0] - forward[1]) - sigmoid(backward[0] - backward[1]))
-            else:
-                preferences.append(None)
+        async for numbers in in_slices(range(0, len(scores), 2)):
+            for number in numbers:
+                forward, backward = scores[number : number + 2]
+                if forward and backward:
+                    preferences.append(sigmoid(forward[0] - forward[1]) - sigmoid(backward[0] - backward[1]))
+                else:
+                    preferences.append(None)
         return preferences
 
     @property
@@ -127,15 +131,16 @@ class ComparisonMethod(ABC):
             return
         comparator = Comparator(self.model, request, sink, self.slowdown)
         ranking = await self.order(comparator)
-        truncated = {
-            position
-            for comparison in comparator.answered
-            for position, is_truncated in zip(comparison.positions, comparison.truncated, strict=False)
-            if is_truncated
-        }
-        query_truncated = any(comparison.query_truncated for comparison in comparator.answered)
-        for rank, position in enumerate(ranking):
-            sink.scores[position] = Score(1 - rank / len(ranking), position in truncated, query_truncated)
+        truncated: set[int] = set()
+        query_truncated = False
+        async for comparisons in in_slices(comparator.answered):
+            for comparison in comparisons:
+                truncated.update(compress(comparison.positions, comparison.truncated))
+                query_truncated |= comparison.query_truncated
+        async for ranks in in_slices(range(len(ranking))):
+            for rank in ranks:
+                position = ranking[rank]
+                sink.scores[position] = Score(1 - rank / len(ranking), position in truncated, query_truncated)
 
     def relevance(self, value: float) -> float:
         return value

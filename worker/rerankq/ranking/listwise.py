@@ -4,6 +4,7 @@ import asyncio
 import random
 from dataclasses import dataclass
 
+from rerankq.concurrency import in_slices
 from rerankq.config import ListwiseConfig
 from rerankq.ranking.comparator import Comparator, ComparisonMethod, best_first
 
@@ -52,7 +53,12 @@ class Listwise(ComparisonMethod):
         # Part of a shuffled sweep is mostly noise, so only complete ones count.
         rankings = [first, *(ranking for ranking, is_complete in others if is_complete)]
         ranks = [{candidate: rank for rank, candidate in enumerate(ranking)} for ranking in rankings]
-        return sorted(first, key=lambda candidate: sum(rank_of[candidate] for rank_of in ranks))
+        rank_sums = {
+            candidate: sum(rank_of[candidate] for rank_of in ranks)
+            async for some in in_slices(first)
+            for candidate in some
+        }
+        return sorted(first, key=rank_sums.__getitem__)
 
     def comparisons_needed(self, candidate_count: int) -> float:
         config = self.config

@@ -1,9 +1,10 @@
 """Pairwise and setwise ranking, and the tournament sort by which both find the top few candidates."""
 
 import math
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
+from rerankq.concurrency import in_slices
 from rerankq.config import PairwiseConfig, SetwiseConfig
 from rerankq.ranking.comparator import Comparator, ComparisonMethod, best_first
 
@@ -46,8 +47,12 @@ class Setwise(ComparisonMethod):
 
     async def order(self, comparator: Comparator) -> list[int]:
         async def pick_winners(groups: list[list[int]]) -> list[int | None]:
-            answers = zip(groups, await comparator.compare(groups), strict=True)
-            return [best_first(group, scores)[0] if scores else None for group, scores in answers]
+            answers = list(zip(groups, await comparator.compare(groups), strict=True))
+            return [
+                best_first(group, scores)[0] if scores else None
+                async for some in in_slices(answers)
+                for group, scores in some
+            ]
 
         return await _tournament(comparator, self.config.top_k, self.config.set_size, pick_winners)
 
@@ -80,12 +85,12 @@ async def _tournament(
     rounds: list[list[int | None]] = [list(range(comparator.candidate_count))]
     compared: set[int] = set()
 
-    async def run_round(candidates: list[int | None], group_numbers: Iterable[int]) -> list[int | None]:
-        slices = (
-            candidates[group_number * group_size : (group_number + 1) * group_size]
-            for group_number in group_numbers
-        )
-        groups = [[candidate for candidate in members if candidate is not None] for members in slices]
+    async def run_round(candidates: list[int | None], group_numbers: Sequence[int]) -> list[int | None]:
+        groups = [
+            [each for each in candidates[number * group_size : (number + 1) * group_size] if each is not None]
+            async for numbers in in_slices(group_numbers)
+            for number in numbers
+        ]
         winners = iter(await pick_winners([group for group in groups if len(group) > 1]))
         advancing: list[int | None] = []
         for group in groups:

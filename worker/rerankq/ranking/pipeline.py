@@ -3,8 +3,10 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
+from pydantic import TypeAdapter
+
+from rerankq.concurrency import in_slices
 from rerankq.config import PipelineConfig, PointwiseConfig, StageConfig
 from rerankq.ranking.calibration import Calibration
 from rerankq.ranking.types import (
@@ -20,6 +22,7 @@ from rerankq.ranking.types import (
 from rerankq_client.messages import (
     Document,
     Latency,
+    Ranked,
     Reason,
     Request,
     Result,
@@ -31,6 +34,8 @@ from rerankq_client.messages import (
 
 # The time reserved for a later stage, as a multiple of what it needs on an idle device.
 RESERVE_FACTOR = 2
+
+RANKED_LIST = TypeAdapter(list[Ranked])
 
 
 @dataclass(slots=True, eq=False)
@@ -102,9 +107,13 @@ class Stage:
         elif passages:
             sink.failure = "unsupported_language"
 
-        for position, score in sink.scores.items():
-            order[position].scores[config.name] = method.relevance(score.value)
-            order[position].truncated |= score.truncated
+        query_truncated = False
+        async for positions in in_slices(list(sink.scores)):
+            for position in positions:
+                score = sink.scores[position]
+                order[position].scores[config.name] = method.relevance(score.value)
+                order[position].truncated |= score.truncated
+                query_truncated |= score.query_truncated
         outcome = StageOutcome(
             order=_reorder(order, sink.scores),
             report=self._report(method.model.info, len(passages), sink, time.monotonic() - started),
@@ -113,7 +122,7 @@ class Stage:
         )
         if instruction and not query.instruction:
             outcome.warnings.append("instruction_ignored")
-        if any(score.query_truncated for score in sink.scores.values()):
+        if query_truncated:
             outcome.warnings.append("query_truncated")
         return outcome
 
@@ -137,7 +146,8 @@ class Stage:
 def _reorder(order: list[Candidate], scores: Mapping[int, Score]) -> list[Candidate]:
     """Sorts the scored candidates among the positions that they hold. Ties and the unscored stay in place."""
     positions = sorted(scores)
-    best_first = sorted(positions, key=lambda position: -scores[position].value)
+    values = {position: scores[position].value for position in positions}
+    best_first = sorted(positions, key=values.__getitem__, reverse=True)
     reordered = list(order)
     for position, source in zip(positions, best_first, strict=True):
         reordered[position] = order[source]
@@ -185,7 +195,7 @@ class Pipeline:
             message = "min_score and min_score_ratio need a pointwise stage, and this pipeline has none"
             return Result.refusing(request, "invalid_request", message)
         started = time.monotonic()
-        order, blank = _candidates_of(request.documents)
+        order, blank = await _candidates_of(request.documents)
         outcomes: list[StageOutcome] = []
         for number, stage in enumerate(self.stages):
             own_priority = _reserve_time(self.stages[number + 1 :], order, priority)
@@ -194,10 +204,10 @@ class Pipeline:
 
         kept, no_evidence = order + blank, None
         if threshold.is_set and threshold_stage:
-            name = threshold_stage.config.name
-            scores = {
-                each: threshold_stage.calibrated(each.scores[name]) for each in order if name in each.scores
-            }
+            name, calibrated = threshold_stage.config.name, threshold_stage.calibrated
+            scores: dict[Candidate, float] = {}
+            async for some in in_slices(order):
+                scores |= {each: calibrated(each.scores[name]) for each in some if name in each.scores}
             is_complete = not outcomes[self.stages.index(threshold_stage)].incomplete_reason
             kept, no_evidence = threshold.apply(kept, scores, is_complete=is_complete)
         scored_by = next((each.report.name for each in reversed(outcomes) if each.report.scored), None)
@@ -208,7 +218,7 @@ class Pipeline:
             _status(reason, scored_by),
             reason=reason,
             scored_by=scored_by,
-            results=self._results(request, kept[: request.top_n or None], scored_by),
+            results=await self._results(request, kept[: request.top_n or None], scored_by),
             no_evidence=no_evidence if request.documents else True,
             repair_rate=sum(outcome.report.repaired for outcome in outcomes) / max(replies, 1),
             stages=[outcome.report for outcome in outcomes],
@@ -219,16 +229,19 @@ class Pipeline:
     def _stage_named(self, name: str | None) -> Stage | None:
         return next((stage for stage in self.stages if stage.config.name == name), None)
 
-    def _results(
-        self, request: Request, kept: list[Candidate], scored_by: str | None
-    ) -> list[dict[str, Any]]:
-        scores = [each.scores.get(scored_by or "") for each in kept]
-        if (stage := self._stage_named(scored_by)) and stage.calibration:
-            scores = [None if score is None else stage.calibrated(score) for score in scores]
-        return [
-            ranked_fields(request, each.index, score, each.scores, each.truncated)
-            for each, score in zip(kept, scores, strict=True)
-        ]
+    async def _results(self, request: Request, kept: list[Candidate], scored_by: str | None) -> list[Ranked]:
+        stage, results = self._stage_named(scored_by), []
+        async for some in in_slices(kept):
+            scores = [each.scores.get(scored_by or "") for each in some]
+            if stage and stage.calibration:
+                scores = [None if score is None else stage.calibrated(score) for score in scores]
+            results += RANKED_LIST.validate_python(
+                [
+                    ranked_fields(request, each.index, score, each.scores, each.truncated)
+                    for each, score in zip(some, scores, strict=True)
+                ]
+            )
+        return results
 
     def _threshold(self, request: Request, stage: Stage | None) -> ScoreThreshold:
         """The request's own, else the pipeline's, else the one that was fitted with the calibration."""
@@ -239,17 +252,19 @@ class Pipeline:
         )
 
 
-def _candidates_of(documents: list[Document]) -> tuple[list[Candidate], list[Candidate]]:
+async def _candidates_of(documents: list[Document]) -> tuple[list[Candidate], list[Candidate]]:
     """Those with text to read, and the blank ones, each in first-stage order."""
     readable: list[Candidate] = []
     blank: list[Candidate] = []
-    for index, document in enumerate(documents):
-        version = document.get("version") if isinstance(document, dict) else None
-        candidate = Candidate(index, Passage(document_text(document), version))
-        if candidate.passage.text:
-            readable.append(candidate)
-        else:
-            blank.append(candidate)
+    async for indexes in in_slices(range(len(documents))):
+        for index in indexes:
+            document = documents[index]
+            version = document.get("version") if isinstance(document, dict) else None
+            candidate = Candidate(index, Passage(document_text(document), version))
+            if candidate.passage.text:
+                readable.append(candidate)
+            else:
+                blank.append(candidate)
     return readable, blank
 
 

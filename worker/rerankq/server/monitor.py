@@ -17,6 +17,8 @@ from rerankq_client.messages import ErrorCode, Request, Result, document_text
 
 # "Order 1234?" and "order 99" are one query.
 INSIGNIFICANT = bytes(byte for byte in range(128) if not chr(byte).isalpha())
+# Texts are told apart by their start, since megabytes would hold up the event loop.
+HASHED_CHARACTERS = 100_000
 FAILURE_LOG_INTERVAL_S = 60
 
 T = TypeVar("T")
@@ -142,8 +144,9 @@ class WinnerTracker:
             return False
         best = result.results[0]
         # With its text, since some programs number each request's documents from 0.
-        winner = hash((best.id, document_text(request.documents[best.index])))
-        query = hash(request.query.casefold().encode(errors="replace").translate(None, INSIGNIFICANT))
+        winner = hash((best.id, document_text(request.documents[best.index])[:HASHED_CHARACTERS]))
+        text = request.query[:HASHED_CHARACTERS]
+        query = hash(text.casefold().encode(errors="replace").translate(None, INSIGNIFICANT))
         self._wins[winner] += 1
         if query in self._winner_by_query:
             self._forget_win(self._winner_by_query.pop(query))
