@@ -34,14 +34,23 @@ spec:
       metadata:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
         threshold: "0.02"
+        # Otherwise KEDA reads workers that are not scraped as idle, and removes them.
+        ignoreNullValues: "false"
         # At least one result a second is assumed, so that silence gives 0 and not NaN.
+        # The share must last two minutes, since a model server that hangs looks like overload at first.
         query: |
-          sum(rate(rerankq_results_total{job="rerankq", traffic="live", reason="deadline"}[2m]))
-            / clamp_min(sum(rate(rerankq_results_total{job="rerankq", traffic="live"}[2m])), 1)
+          min_over_time((
+            sum(rate(rerankq_results_total{job="rerankq", traffic="live", reason="deadline"}[1m]))
+              / clamp_min(sum(rate(rerankq_results_total{job="rerankq", traffic="live"}[1m])), 1)
+          )[2m:5s])
     # Both of those are 0 while there are enough pods. This one keeps them from being taken away again.
     - name: busy
       type: prometheus
       metadata:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
         threshold: "0.7"
-        query: sum(rate(rerankq_device_busy_seconds_total{job="rerankq"}[2m]))
+        ignoreNullValues: "false"
+        # A worker has no busy time before its first forward pass, or if all its models are remote.
+        query: |
+          sum(rate(rerankq_device_busy_seconds_total{job="rerankq"}[2m]))
+            or 0 * sum(rerankq_ready{job="rerankq"})

@@ -79,3 +79,13 @@ def test_the_autoscaler_and_the_grace_period_suit_the_workers():
     assert int(lag["lagThreshold"]) > config.worker.max_in_flight
     assert scaling["maxReplicaCount"] <= kafka.partitions
     assert POD["terminationGracePeriodSeconds"] > config.worker.drain_ms / 1000 + STOP_TIMEOUT_S
+
+
+def test_kube_prometheus_stack_selects_the_pod_monitor():
+    assert MANIFESTS["PodMonitor"]["metadata"]["labels"] == {"release": "kube-prometheus-stack"}
+
+
+def test_the_autoscaler_does_not_read_missing_metrics_as_zero():
+    triggers = MANIFESTS["ScaledObject"]["spec"]["triggers"]
+    from_prometheus = [each["metadata"] for each in triggers if each["type"] == "prometheus"]
+    assert [each.get("ignoreNullValues") for each in from_prometheus] == ["false", "false"]

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import orjson
+import pytest
 import yaml
 
 from benchmarks.texts import PASSAGES, QUERY
@@ -21,6 +22,11 @@ from tests.support.programs import needs, output_of
 ROOT = Path(__file__).parents[2]
 OPS = ROOT / "ops"
 RULES = yaml.safe_load((OPS / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]
+SCALING_QUERIES = {
+    trigger["name"]: trigger["metadata"]["query"]
+    for trigger in yaml.safe_load((OPS / "kubernetes/scaling.yaml").read_text())["spec"]["triggers"]
+    if trigger["type"] == "prometheus"
+}
 
 
 def metric_names(text):
@@ -29,9 +35,8 @@ def metric_names(text):
 
 def queries_that_must_have_data():
     panels = orjson.loads((OPS / "grafana/dashboard.json").read_text())["panels"]
-    triggers = yaml.safe_load((OPS / "kubernetes/scaling.yaml").read_text())["spec"]["triggers"]
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
-    queries += [each["metadata"]["query"] for each in triggers if each["type"] == "prometheus"]
+    queries += SCALING_QUERIES.values()
     return [query.replace("$__rate_interval", "1m").replace("$job", "rerankq") for query in queries]
 
 
@@ -93,6 +98,37 @@ async def test_the_rules_are_valid_and_each_alert_is_tested():
     await output_of("promtool", "test", "rules", *tests)
     tested = set(re.findall(r'alertname="(\w+)"', "".join(path.read_text() for path in tests)))
     assert tested == {rule["alert"] for rule in RULES if "alert" in rule}
+
+
+@needs("promtool")
+@pytest.mark.parametrize(
+    ("trigger", "cut_short", "expected"),
+    [
+        pytest.param("degraded", "0+150x40", 1, id="overload"),
+        pytest.param("degraded", "0x19 150 300x20", 0, id="the first 30 s of a hang"),
+        pytest.param("busy", "0x40", 0, id="no forward pass yet"),
+        pytest.param("degraded", None, None, id="degraded, not scraped"),
+        pytest.param("busy", None, None, id="busy, not scraped"),
+    ],
+)
+async def test_the_autoscalers_queries(trigger, cut_short, expected, tmp_path):
+    series = {
+        'rerankq_results_total{job="rerankq", traffic="live", reason="deadline"}': cut_short,
+        'rerankq_ready{job="rerankq"}': "1x40",
+    }
+    test = {
+        "interval": "15s",
+        "input_series": [{"series": name, "values": values} for name, values in series.items() if cut_short],
+        "promql_expr_test": [
+            {
+                "expr": f"round(max_over_time(({SCALING_QUERIES[trigger]})[5m:15s]), 0.01)",
+                "eval_time": "9m",
+                "exp_samples": [] if expected is None else [{"labels": "{}", "value": expected}],
+            }
+        ],
+    }
+    (path := tmp_path / "test.yml").write_text(yaml.dump({"tests": [test]}))
+    await output_of("promtool", "test", "rules", path)
 
 
 async def test_the_manual_lists_exactly_the_metrics_that_exist(config):
