@@ -11,11 +11,12 @@ import pytest
 from aiohttp import web
 
 from benchmarks.harness import environment
-from benchmarks.servers import passages_in
+from benchmarks.servers import ScriptedServer, passages_in
 from benchmarks.texts import IRRELEVANT, LONG, QUERY, RELEVANT, TOO_LONG
 from rerankq import Config, Reranker
 from rerankq.dev_broker import free_port
 from rerankq.ranking.types import ModelError
+from rerankq_client.errors import RerankqError
 from tests.support.helpers import eventually, order, reranker_with
 from tests.support.tiny_models import SMOLLM2
 
@@ -211,6 +212,37 @@ class TestFaults:
             results = await asyncio.gather(*(reranker.rerank(f"query {n}", TENTHS) for n in range(10)))
         assert ({result.reason for result in results}, len(server.bodies)) == ({"model_error"}, 2)
 
+    @pytest.mark.parametrize(
+        ("stage", "is_behind_a_proxy"), [({}, False), ({"mode": "listwise"}, False), ({}, True)]
+    )
+    async def test_a_hung_server_is_a_model_error_though_every_call_has_a_deadline(
+        self, server, stage, is_behind_a_proxy, caplog
+    ):
+        async def gateway_time_out(_):
+            await asyncio.sleep(0.2)
+            return web.Response(status=504)
+
+        async def reason_is(reason):
+            return (await reranker.rerank("q", TENTHS[:3], deadline_ms=100)).reason == reason
+
+        server.script = gateway_time_out if is_behind_a_proxy else lambda _: None
+        model = server.settings(timeout_seconds=30 if is_behind_a_proxy else 0.4)
+        async with reranker_with(model, stage) as reranker:
+            await eventually(lambda: reason_is("model_error"), 5)
+            assert await reason_is("model_error")
+            # Healthy again, but slower than the deadline.
+            server.script, server.delay_s = lambda _: "[1] > [2] > [3] 0.5", 0.15
+            await eventually(lambda: reason_is("deadline"), 5)
+        assert caplog.messages.count("a model's server has stopped answering") == 1
+        await eventually(lambda: not server.in_flight, 5)
+
+    @pytest.mark.parametrize(("delay_s", "documents"), [(0.15, 2), (0.03, 50)], ids=["slow", "overloaded"])
+    async def test_a_healthy_server_that_misses_deadlines_is_no_model_error(self, server, delay_s, documents):
+        server.delay_s, texts = delay_s, [f"0.{n}" for n in range(documents)]
+        async with reranker_with(server.settings(timeout_seconds=0.5, max_concurrency=2)) as reranker:
+            results = [await reranker.rerank("q", texts, deadline_ms=100) for _ in range(8)]
+        assert {result.reason for result in results} == {"deadline"}
+
     async def test_a_call_with_a_deadline_overtakes_the_queue(self, server):
         server.delay_s = 0.1
         async with reranker_with(server.settings(max_concurrency=1)) as reranker:
@@ -270,6 +302,78 @@ class TestStartUp:
         stdout, _ = await process.communicate(b'{"query": "q", "documents": ["0.4"]}')
         result, has_torch = stdout.splitlines()
         assert (orjson.loads(result)["status"], has_torch) == ("ok", b"False")
+
+
+class TestOutageAtStartUp:
+    @pytest.fixture(autouse=True)
+    def quick_retries(self, server, monkeypatch):
+        monkeypatch.setattr("rerankq.reranker.FIRST_RECONNECT_S", 0.01)
+        server.script = lambda prompt: "0.9" if "Paris" in passages_in(prompt)[0] else "0.1"
+
+    def reranker(self, server, stage=None, **model):
+        config = Config(
+            models={"down": server.settings(self_check=True, max_retries=0, **model)},
+            pipelines={"default": {"stages": [{"use": "down", **(stage or {})}]}},
+        )
+        return Reranker(config, allow_outage=True)
+
+    async def test_other_pipelines_work_and_the_model_is_checked_and_used_once_it_is_back(
+        self, server, caplog
+    ):
+        await server.stop()
+        async with ScriptedServer() as other:
+            config = Config(
+                models={"down": server.settings(self_check=True), "up": other.settings()},
+                pipelines={
+                    "up": {"stages": [{"use": "up"}]},
+                    "default": {"stages": [{"use": "up"}, {"use": "down"}]},
+                },
+            )
+            async with Reranker(config, allow_outage=True) as reranker:
+                assert (await reranker.rerank("q", ["a"], pipeline="up")).status == "ok"
+                result = await reranker.rerank("q", ["a"])
+                assert (result.status, result.reason, result.scored_by) == ("partial", "model_error", "up")
+                await asyncio.sleep(0.1)
+                await server.start()
+
+                async def is_ok():
+                    return (await reranker.rerank("q", ["a"])).status == "ok"
+
+                await eventually(is_ok, 5)
+        assert "capital of France" in server.bodies[0]["messages"][0]["content"]
+        [line] = caplog.records
+        assert (line.model, "server is up" in line.error) == ("judge", True)
+
+    @pytest.mark.parametrize("status", [429, 503, None])
+    @pytest.mark.parametrize("stage", [{}, {"mode": "setwise"}])
+    async def test_a_server_that_fails_during_the_self_check_is_not_blamed_on_the_model(
+        self, server, stage, status
+    ):
+        server.script = lambda _: status and web.Response(status=status)
+        async with self.reranker(server, stage, timeout_seconds=30 if status else 0.1) as reranker:
+            assert (await reranker.rerank("q", ["a", "b"])).reason == "model_error"
+
+    async def test_a_wrong_key_or_a_reply_that_is_no_completion_is_no_outage(self, server):
+        with pytest.raises(ModelError, match="check api_key"):
+            await self.reranker(server, api_key="sk-wrong").__aenter__()
+        server.script = lambda _: web.Response(text="<html>")
+        with pytest.raises(ModelError, match="no usable score"):
+            await self.reranker(server).__aenter__()
+
+    async def test_a_wrong_setting_that_needs_no_server_is_refused_at_once(self, server, tmp_path):
+        await server.stop()
+        with pytest.raises(ModelError, match="not a plain chat turn"):
+            await self.reranker(server, {"mode": "pairwise"}, profile="flan-t5").__aenter__()
+        with pytest.raises(RerankqError, match=r"missing\.json"):
+            await self.reranker(server, {"calibration": tmp_path / "missing.json"}, revision="1").__aenter__()
+
+    async def test_a_wrong_setting_that_shows_later_is_raised_by_watch(self, server):
+        await server.stop()
+        async with self.reranker(server, {"readout": "logits"}) as reranker:
+            await server.start()
+            with pytest.raises(ModelError, match="no log-probabilities"):
+                await asyncio.wait_for(reranker.watch(), 5)
+            assert (await reranker.rerank("q", ["a"])).reason == "model_error"
 
 
 @pytest.fixture

@@ -80,7 +80,11 @@ class WorkerService:
             with suppress(BrokerOutageError):
                 await self._worker.create_topics()
             reranker = Reranker(
-                self._config, tune_process=True, on_batch=self._monitor.on_batch, engines=self._engines
+                self._config,
+                tune_process=True,
+                on_batch=self._monitor.on_batch,
+                engines=self._engines,
+                allow_outage=True,
             )
             await resources.enter_async_context(reranker)
         finally:

@@ -16,10 +16,12 @@ from cachetools import LRUCache
 from rerankq.concurrency import PrioritySemaphore, backoff_delays, for_each
 from rerankq.config import RemoteModelConfig
 from rerankq.logs import log
-from rerankq.ranking.types import Priority, ScoreRequest, ScoreSink
+from rerankq.ranking.types import ModelError, ModelUnavailableError, Priority, ScoreRequest, ScoreSink
 
 FIRST_BACKOFF_S, MAX_WAIT_S, BACKOFF_JITTER = 0.2, 30, 0.25
 RETRIED_STATUSES = {408, 409, 429}
+# What reading a reply raises if it is not of the expected protocol, such as a web page.
+MALFORMED_REPLY_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
 # The circuit breaker: after this many calls in a row fail, a request's stage stops calling.
 MAX_FAILURES_IN_A_ROW = 3
 MAX_FAILING_REQUESTS = 100_000
@@ -43,6 +45,10 @@ class HttpStatusError(Exception):
         self.status = status
         self.retry_after = retry_after
 
+    @property
+    def is_transient(self) -> bool:
+        return self.status >= 500 or self.status in RETRIED_STATUSES
+
 
 class ServerHungError(TimeoutError):
     """The server answered no call at all while this one waited."""
@@ -56,12 +62,22 @@ class RemoteCallError(Exception):
         """Whether only a deadline kept it from being retried."""
         self.is_hang = isinstance(cause, ServerHungError)
         self.status = cause.status if isinstance(cause, HttpStatusError) else None
+        self._is_outage = (
+            cause.is_transient
+            if isinstance(cause, HttpStatusError)
+            else not isinstance(cause, MALFORMED_REPLY_ERRORS)
+        )
         what = f"HTTP {self.status}" if self.status else type(cause).__name__
         super().__init__(f"{what}: {HINTS.get(self.status or 0, 'check base_url and that the server is up')}")
 
     @property
     def is_bad_prompt(self) -> bool:
         return self.status in (400, 413, 422)
+
+    def as_model_error(self) -> ModelError:
+        """This failure as one of a start-up check, which tells an outage from a wrong setting."""
+        kind = ModelUnavailableError if self._is_outage else ModelError
+        return kind(f"its server failed with {self}")
 
 
 class RemoteCaller:
@@ -80,6 +96,13 @@ class RemoteCaller:
         self._seconds_per_call = 0.0
         self._answered_at = 0.0
         self._found_hung_at = 0.0
+        self._sending: set[asyncio.Task[Any] | None] = set()
+        self._health_check: asyncio.Task[Any] | None = None
+        """A call that is left running past its deadline, to tell a hung server from a slow one."""
+        self._is_down = False
+
+    def close(self) -> None:
+        self._end_health_check()
 
     def expected_seconds(self, calls: int) -> float:
         rounds = math.ceil(calls / self._config.max_concurrency)
@@ -99,11 +122,19 @@ class RemoteCaller:
         key = (body, request.priority.bulk) if self._deduplicate else object()
         try:
             reply = await self._call_once(send, key, request.priority, sink)
+        except asyncio.CancelledError:
+            # The deadline has passed, but more time or more workers would not have helped.
+            if self._is_down:
+                sink.failure = "model_error"
+            raise
         except RemoteCallError as error:
             if sink.failure != "model_error":
                 log.warning("a call to a model's server failed", model=self._config.model, error=str(error))
             sink.failure = "model_error"
+            if isinstance(outage := error.as_model_error(), ModelUnavailableError):
+                sink.outage = outage
             if error.is_hang:
+                self._mark_down(error)
                 self._failures_in_a_row[request.id] = MAX_FAILURES_IN_A_ROW
             elif not error.is_bad_prompt:
                 self._failures_in_a_row[request.id] = self._failures_in_a_row.get(request.id, 0) + 1
@@ -126,6 +157,10 @@ class RemoteCaller:
                     raise RemoteCallError(error) from None
                 if priority.deadline and time.monotonic() + wait_s >= priority.deadline:
                     raise RemoteCallError(error, lacked_time=True) from None
+                cause = str(RemoteCallError(error))
+            log.debug(
+                "a call to a model's server is retried", model=self._config.model, error=cause, wait_s=wait_s
+            )
             await asyncio.sleep(wait_s)
             retries_left -= 1
 
@@ -149,9 +184,36 @@ class RemoteCaller:
             self._waiters[call] -= 1
             if not self._waiters[call]:
                 del self._waiters[call], self._in_flight[key]
-                call.cancel()
+                self._abandon(call, priority)
         # It was another request's deadline that ruled out a retry.
         return await self._call_once(send, object(), priority, sink)
+
+    def _abandon(self, call: asyncio.Task[Any], priority: Priority) -> None:
+        """Cancels a call that nobody waits for any more, or makes it the health check.
+
+        If every call were cancelled at its deadline, none would time out, and a hang would go unseen.
+        """
+        was_silent = priority.deadline is not None and self._answered_at < priority.sent_at
+        if was_silent and call in self._sending and not self._health_check:
+            self._health_check = call
+            call.add_done_callback(self._on_health_check_done)
+        else:
+            call.cancel()
+
+    def _on_health_check_done(self, call: asyncio.Task[Any]) -> None:
+        self._health_check = None
+        error = None if call.cancelled() else call.exception()
+        if isinstance(error, RemoteCallError) and not error.is_bad_prompt:
+            self._mark_down(error)
+
+    def _end_health_check(self) -> None:
+        if self._health_check:
+            self._health_check.cancel()
+
+    def _mark_down(self, error: RemoteCallError) -> None:
+        if not self._is_down:
+            log.error("a model's server has stopped answering", model=self._config.model, error=str(error))
+        self._is_down = True
 
     async def _attempt(self, send: Send[T], priority: Priority) -> T:
         queued_at = time.monotonic()
@@ -167,7 +229,8 @@ class RemoteCaller:
             return await self._send_with_timeout(send)
 
     async def _send_with_timeout(self, send: Send[T]) -> T:
-        started = time.monotonic()
+        started, call = time.monotonic(), asyncio.current_task()
+        self._sending.add(call)
         try:
             async with asyncio.timeout(self._config.timeout_seconds):
                 reply = await send()
@@ -176,10 +239,18 @@ class RemoteCaller:
                 raise
             self._found_hung_at = time.monotonic()
             raise ServerHungError from None
+        finally:
+            self._sending.remove(call)
         self._answered_at = time.monotonic()
-        seconds = self._answered_at - started
-        average = self._seconds_per_call or seconds
-        self._seconds_per_call = average + (seconds - average) / 4
+        if self._is_down:
+            log.info("a model's server answers again", model=self._config.model)
+            self._is_down = False
+        # The health check may have waited out a stall, which says nothing about the next call's time.
+        if call is not self._health_check:
+            self._end_health_check()
+            seconds = self._answered_at - started
+            average = self._seconds_per_call or seconds
+            self._seconds_per_call = average + (seconds - average) / 4
         return reply
 
 
@@ -187,7 +258,7 @@ def _wait_before_retry(error: Exception, backoff_s: float) -> float | None:
     """None if a retry would not help. A call that timed out has been waited for long enough."""
     if not isinstance(error, HttpStatusError):
         return None if isinstance(error, TimeoutError) else backoff_s
-    if error.status < 500 and error.status not in RETRIED_STATUSES:
+    if not error.is_transient:
         return None
     wait_s = max(_retry_after_s(error.retry_after), backoff_s)
     return wait_s if wait_s <= MAX_WAIT_S else None
