@@ -17,7 +17,7 @@ x-worker: &worker
   volumes:
     - models:/home/rerankq/.cache
   restart: unless-stopped
-  stop_grace_period: 45s
+  stop_grace_period: 60s
 
 services:
   kafka:

@@ -7,8 +7,9 @@ from hypothesis import settings
 from benchmarks.harness import own_topics
 from benchmarks.interception import Interceptor
 from benchmarks.servers import ScriptedServer
-from rerankq import Config
+from rerankq import Config, logs
 from rerankq.dev_broker import LocalBroker
+from tests.support.proxy import KafkaProxy
 from tests.support.tiny_models import TinyModels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -31,7 +32,24 @@ def servers(tmp_path_factory):
 @pytest.fixture
 def config(servers):
     """Settings with topics and a group that belong to one test."""
-    return Config(kafka=own_topics(servers, partitions=2))
+    return Config(kafka=own_topics(servers, partitions=2), worker={"drain_ms": 2000})
+
+
+@pytest.fixture(autouse=True)
+def _forget_throttled_logs():
+    logs._logged_lately.clear()
+
+
+@pytest.fixture
+async def proxy(servers):
+    async with KafkaProxy(servers) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def proxied(config, proxy):
+    """The same settings, for a worker or a client that reaches Kafka through `proxy`."""
+    return Config.load(config, bootstrap_servers=proxy.bootstrap_servers)
 
 
 @pytest.fixture(scope="session")

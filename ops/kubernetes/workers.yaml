@@ -18,7 +18,7 @@ spec:
     metadata:
       labels: { app: rerankq }
     spec:
-      terminationGracePeriodSeconds: 45
+      terminationGracePeriodSeconds: 60
       automountServiceAccountToken: false
       # A Service's name would otherwise become RERANKQ_* variables, which are settings.
       enableServiceLinks: false

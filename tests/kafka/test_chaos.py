@@ -1,6 +1,7 @@
 """The short chaos run: each fault once. `python -m benchmarks.chaos` is the long one."""
 
 import asyncio
+import signal
 
 import pytest
 
@@ -8,6 +9,9 @@ from benchmarks.chaos.cluster import Cluster
 from benchmarks.chaos.deployment import SLOW, Deployment, judge
 from benchmarks.chaos.faults import CLEAN, ROUGH, Fault, redis_dies, sigkill
 from benchmarks.chaos.run import SHORT_SESSION, ChaosRun
+from benchmarks.harness import own_topics
+from rerankq import Config, RerankClient
+from tests.support.kafka import GatedRanker, ids, running_worker
 from tests.support.programs import needs
 
 pytestmark = needs("redis-server")
@@ -40,3 +44,15 @@ async def test_rough_faults_lose_nothing(cluster):
     async with Deployment(cluster, workers=2, **SHORT_SESSION) as deployment:
         report = await ChaosRun(deployment, ROUGH, 1000).run()
     assert (report.acknowledged, report.violations) == (2000, 0), report
+
+
+async def test_requests_are_answered_while_the_coordinator_stays_frozen(cluster):
+    config = Config(kafka=own_topics(cluster.bootstrap_servers, partitions=6))
+    async with running_worker(config, GatedRanker()), RerankClient(config=config, timeout=30) as client:
+        frozen = cluster.brokers[await cluster.coordinator()]
+        frozen.send_signal(signal.SIGSTOP)
+        try:
+            results = await asyncio.gather(*(client.rerank("q", ["a"], id=number) for number in range(60)))
+        finally:
+            frozen.send_signal(signal.SIGCONT)
+    assert ids(results) == list(range(60))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +19,7 @@ from rerankq.kafka.poison import PoisonMessageDetector, Quarantine
 from rerankq.kafka.worker import Worker
 from rerankq.scheduler.types import DeviceError
 from rerankq_client.connection import open_consumer
+from tests.support.helpers import eventually
 from tests.support.kafka import (
     GatedRanker,
     await_commit,
@@ -163,3 +165,42 @@ async def test_a_record_that_kills_even_the_decoder_is_dead_lettered_unread(conf
     async with running_worker(config, Fragile()):
         [result] = await await_results(config, 1)
     assert (result.id, result.error.code) == (f"{partition.topic}:0:0", "internal")
+
+
+async def suspect_bulk_requests(config, count):
+    """A bulk backlog as two unclean exits leave it."""
+    topic = config.kafka.bulk_requests_topic
+    await produce(config, *(body(n, "slow") for n in range(count)), topic=topic, partition=0)
+    metadata = CommitMetadata(rerankq=1, offset=0, held=True, suspects_below=count)
+    async with open_consumer(config, group_id=config.kafka.group_id) as consumer:
+        consumer.assign([partition := TopicPartition(topic, 0)])
+        await consumer.commit({partition: metadata.to_commit()})
+    config.worker.drain_ms = 0
+
+
+async def test_live_requests_are_answered_while_a_suspect_is_on_trial(config):
+    await suspect_bulk_requests(config, 3)
+    async with running_worker(config, ranker := GatedRanker()):
+        await eventually(lambda: ranker.seen)
+        await produce(config, body("live"))
+        await await_results(config, 1, seconds=20)
+    assert ranker.seen == [0, "live"]
+
+
+async def test_suspicion_expires(config, monkeypatch):
+    monkeypatch.setattr("rerankq.kafka.poison.SUSPICION_S", 0, raising=False)
+    await suspect_bulk_requests(config, 3)
+    async with running_worker(config, ranker := GatedRanker()) as worker:
+        await eventually(lambda: ranker.seen and worker.lag()[config.kafka.bulk_requests_topic])
+        ranker.gates[0].set()
+        await eventually(lambda: ranker.seen == [0, 1, 2], 10)
+
+
+def test_a_backlog_beyond_the_first_records_is_cleared_but_not_during_trials(monkeypatch):
+    detector = PoisonMessageDetector(CommitMetadata(rerankq=1, offset=0, held=True))
+    detector.observe_end_offset(1000)
+    monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic(): now + 3600)  # noqa: B008
+    detector.expire(next_offset=64, last_trial_at=time.monotonic())
+    assert detector.is_recovering(999)
+    detector.expire(next_offset=64, last_trial_at=0)
+    assert (detector.is_recovering(63), detector.is_recovering(64)) == (True, False)

@@ -19,7 +19,7 @@ from rerankq import Config, RerankClient
 from rerankq.config import load_config
 from rerankq.dev_broker import HOST, LocalBroker, free_port
 from rerankq.kafka.worker import Worker
-from rerankq_client.errors import BrokerError, ConfigError
+from rerankq_client.errors import BrokerError, BrokerOutageError, ConfigError
 from tests.support.commands import get, started, until_ready
 from tests.support.helpers import eventually
 from tests.support.kafka import GatedRanker, await_commit, await_results, body, produce, running_worker
@@ -129,6 +129,8 @@ async def test_a_round_trip_leaves_the_password_in_no_log(config_for, listener, 
         ("TLS", {}, "certificate is not trusted"),
         ("TLS", TRUST | {"host": "localhost"}, "certificate is not trusted .Hostname mismatch"),
         ("TLS", {"security_protocol": "PLAINTEXT"}, "check kafka.security_protocol"),
+        ("LOGIN", {"security_protocol": "SSL"}, "check kafka.security_protocol"),
+        ("LOGIN", {"security_protocol": "PLAINTEXT"}, "check kafka.security_protocol"),
         ("MUTUAL", TRUST, "wants a client certificate"),
         ("BOTH", TRUST | LOGIN | {"sasl_password": "hunter2-wrong"}, "refused the login"),
         ("LOGIN", LOGIN, "does not offer the kafka.sasl_mechanism PLAIN"),
@@ -141,6 +143,7 @@ async def test_a_connection_that_cannot_work_names_its_cause(config_for, listene
     with pytest.raises((BrokerError, ConfigError), match=message) as raised:
         await Worker(config_for(listener, **settings)).create_topics()
     assert "hunter2" not in str(raised.value)
+    assert not isinstance(raised.value, BrokerOutageError)
 
 
 @pytest.mark.parametrize(
@@ -158,28 +161,48 @@ def test_credentials_are_neither_ignored_nor_quoted(monkeypatch, variables, mess
     assert "hunter2" not in str(raised.value)
 
 
+def grant(secured, operation, *names, kind=acl.ResourceType.TOPIC):
+    literal, allow = acl.ResourcePatternType.LITERAL, acl.AclPermissionType.ALLOW
+    bindings = [
+        acl.AclBinding(kind, name, literal, "User:limited", "*", acl.AclOperation[operation], allow)
+        for name in names
+    ]
+    admin = admin_of(secured.broker)
+    for created in admin.create_acls(bindings).values():
+        created.result()
+
+
+@pytest.mark.parametrize(
+    ("on_requests", "on_results", "failure"),
+    [("READ", "READ", "write to"), ("WRITE", "WRITE", "read the topic")],
+)
+async def test_a_client_that_lacks_a_permission_says_so_once(
+    secured, config_for, caplog, on_requests, on_results, failure
+):
+    config = config_for("BOTH", **TRUST | LOGIN)
+    await Worker(config).create_topics()
+    grant(secured, on_requests, config.kafka.requests_topic)
+    grant(secured, on_results, config.kafka.results_topic)
+    config.kafka.sasl_username = "limited"
+    async with RerankClient(config=config, timeout=10) as client:
+        results = [await client.rerank("q", ["a"], deadline_ms=700) for _ in range(4)]
+        with pytest.raises(BrokerError, match=f"cannot {failure}.*TopicAuthorizationFailed"):
+            await client.rerank("q", ["a"])
+    assert {result.status for result in results} == {"fallback"}
+    [line] = caplog.messages
+    assert re.search(f"cannot {failure}.*TopicAuthorizationFailed", line)
+
+
 async def test_the_documented_permissions_are_enough(secured, config_for):
     config = config_for("BOTH", **TRUST | LOGIN)
     limited = config.model_copy(deep=True)
     limited.kafka.sasl_username = "limited"
     with pytest.raises(BrokerError, match="creating it failed: TopicAuthorizationFailed"):
         await Worker(limited).create_topics()
-    kafka, topic, operation = config.kafka, acl.ResourceType.TOPIC, acl.AclOperation
-    grants = [
-        (acl.ResourceType.GROUP, kafka.group_id, operation.READ),
-        *((topic, name, operation.READ) for name in (kafka.requests_topic, kafka.bulk_requests_topic)),
-        *(
-            (topic, name, operation.WRITE)
-            for name in (kafka.results_topic, kafka.bulk_results_topic, kafka.dlq_topic)
-        ),
-    ]
-    literal, allow = acl.ResourcePatternType.LITERAL, acl.AclPermissionType.ALLOW
-    bindings = [
-        acl.AclBinding(kind, name, literal, "User:limited", "*", may, allow) for kind, name, may in grants
-    ]
-    admin = admin_of(secured.broker)
-    for created in admin.create_acls(bindings).values():
-        created.result()
+    kafka = config.kafka
+    grant(secured, "READ", kafka.group_id, kind=acl.ResourceType.GROUP)
+    grant(secured, "READ", kafka.requests_topic, kafka.bulk_requests_topic)
+    grant(secured, "WRITE", kafka.results_topic, kafka.bulk_results_topic, kafka.dlq_topic)
     await produce(config, body(0), body(1), headers=[("reply_to", f"{kafka.results_topic}.theirs".encode())])
     await produce(config, body(2))
     async with running_worker(limited, GatedRanker()):

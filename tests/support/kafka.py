@@ -20,9 +20,11 @@ class GatedRanker:
     def __init__(self):
         self.gates = defaultdict(asyncio.Event)
         self.seen = []
+        self.sent_at = {}
 
-    async def submit(self, request, **_):
+    async def submit(self, request, sent_at=None, **_):
         self.seen.append(request.id)
+        self.sent_at[request.id] = sent_at
         if request.query == "slow":
             await self.gates[request.id].wait()
         return Result.unranked(request, "timeout", 0).model_copy(update={"status": "ok", "reason": None})
@@ -51,9 +53,24 @@ async def produce(config, *values, topic=None, **options):
         await asyncio.gather(*[await producer.send(topic, value, **options) for value in values])
 
 
-async def create_topic(config, name, **settings):
+async def create_topic(config, name, partitions=2, **settings):
     async with open_admin(config) as admin:
-        await admin.create_topics([NewTopic(name, 2, 1, topic_configs=settings)])
+        await admin.create_topics([NewTopic(name, partitions, 1, topic_configs=settings)])
+
+
+async def delete_topic(config, name):
+    async with open_admin(config) as admin:
+        await admin.delete_topics([name])
+
+        async def is_gone():
+            return name not in await admin.list_topics()
+
+        await eventually(is_gone)
+
+
+async def list_topics(config):
+    async with open_admin(config) as admin:
+        return await admin.list_topics()
 
 
 def ids(results):

@@ -43,6 +43,7 @@ def run_service(
     async def stoppable() -> None:
         stop = asyncio.Event()
         _on_signals(stop.set)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, _interrupt, stop)
         await service(stop)
 
     configure_logs(logging.getLevelNamesMapping()[log_level.upper()], **log_fields)
@@ -65,6 +66,13 @@ def exit_with_error(errors: BaseExceptionGroup[RerankqError]) -> NoReturn:
         # An ordinary exit would wait for the thread of a stuck forward pass.
         os._exit(ExitStatus.DEVICE_FAILED)
     sys.exit(ExitStatus.COULD_NOT_RUN)
+
+
+def _interrupt(stop: asyncio.Event) -> None:
+    """A second Ctrl-C does not wait for the work in flight."""
+    if stop.is_set():
+        os._exit(128 + signal.SIGINT)
+    stop.set()
 
 
 def _on_signals(action: Callable[[], object]) -> None:

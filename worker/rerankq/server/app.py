@@ -19,7 +19,7 @@ from rerankq.scheduler.types import DeviceError
 from rerankq.server.metrics import TRAFFIC_LABELS
 from rerankq.server.monitor import Monitor
 from rerankq.server.probes import serve_probes
-from rerankq_client.errors import BrokerOutageError
+from rerankq_client.errors import BrokerOutageError, RerankqError
 
 if TYPE_CHECKING:
     from rerankq.engines.registry import EngineFactory
@@ -35,6 +35,7 @@ class WorkerService:
         self.is_healthy = True
         self._config = config
         self._engines = engines
+        self._wrong_setting: RerankqError | None = None
         self._monitor = Monitor(config)
         self._worker = worker = Worker(config, self._monitor.on_completed)
         metrics = self._monitor.metrics
@@ -58,20 +59,25 @@ class WorkerService:
             await resources.enter_async_context(serve_probes(self, self._config.worker, listener))
             reranker = await self._start(resources, stop)
             async with asyncio.TaskGroup() as tasks:
-                watching = tasks.create_task(self._watch(reranker))
+                watching = tasks.create_task(self._watch(reranker, stop))
                 await self._worker.run(reranker, stop)
                 watching.cancel()
+        if self._wrong_setting:
+            raise self._wrong_setting
 
     def _lag(self, topic: str) -> int:
         return self._worker.lag().get(topic, 0)
 
-    async def _watch(self, reranker: Reranker) -> None:
-        # Raising cancels the worker with no final commit, so the next owner treats it as a crash.
+    async def _watch(self, reranker: Reranker, stop: asyncio.Event) -> None:
         try:
             await reranker.watch()
         except DeviceError:
+            # Raising cancels the worker with no final commit, so the next owner treats it as a crash.
             self.is_healthy = False
             raise
+        except RerankqError as error:
+            self._wrong_setting = error
+            stop.set()
 
     async def _start(self, resources: AsyncExitStack, stop: asyncio.Event) -> Reranker:
         exiting = asyncio.create_task(_exit_on(stop))
