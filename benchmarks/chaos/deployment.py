@@ -22,6 +22,8 @@ from rerankq.logs import log_to_stderr
 
 SLOW = "Take your time."
 SLOW_S = 1.5
+# Shorter than a slow reply, so that a clean stop also hands unfinished records over.
+SHORT_DRAIN = {"worker": {"drain_ms": 1200}}
 
 
 async def judge(prompt: str) -> str:
@@ -47,6 +49,7 @@ class Deployment:
         program: Sequence[str] = harness.SERVE,
         model: str | None = None,
         workers: int = 1,
+        settings: dict[str, Any] = SHORT_DRAIN,
         **kafka: Any,
     ) -> None:
         self.kafka = brokers
@@ -54,8 +57,7 @@ class Deployment:
         self.workers: list[Process] = []
         self.server = ScriptedServer(judge)
         self.redis = RedisServer()
-        # Shorter than a slow reply, so that a clean stop also hands unfinished records over.
-        self.settings: dict[str, Any] = {"worker": {"drain_ms": 1200}}
+        self._settings = settings
         self._program = program
         self._model = model
         self._kafka = harness.own_topics(brokers.bootstrap_servers, **{"partitions": 6} | kafka)
@@ -89,7 +91,7 @@ class Deployment:
             "kafka": self._kafka,
             "cache": {"redis_url": self.redis.url},
             "models": {"default": {"model": self._model} if self._model else remote},
-        } | self.settings
+        } | self._settings
         with tempfile.NamedTemporaryFile(dir=self._logs, delete=False) as log:
             worker = await asyncio.create_subprocess_exec(
                 sys.executable, *self._program, env=harness.environment(settings), stderr=log

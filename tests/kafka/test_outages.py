@@ -35,8 +35,9 @@ async def test_an_expelled_worker_does_not_commit_over_its_successor(config, pro
     async with running_worker(proxied, sleeper := GatedRanker()):
         await await_commit(config, 1)
         proxy.is_flowing.clear()
-        async with running_worker(config, GatedRanker()):
-            await produce(config, body(1), partition=0)
+        async with running_worker(config, successor := GatedRanker()):
+            successor.gates[1].set()
+            await produce(config, body(1, "slow"), partition=0)
             await await_commit(config, 2)
         proxy.is_flowing.set()
         await asyncio.sleep(0.2)
