@@ -32,6 +32,7 @@ _ID_SCHEMA = core_schema.union_schema(
 )
 Id = Annotated[str | int, GetPydanticSchema(lambda *_: _ID_SCHEMA)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Span = Annotated[list[int], Field(min_length=2, max_length=2)]
 
 
 @with_config(ConfigDict(extra="allow", strict=True))
@@ -103,6 +104,8 @@ class Request(BaseModel):
     """Drop candidates that score below this share of the best score."""
     instruction: str | None = None
     """Guidance for models that take it, added to the stage's hint."""
+    max_tokens_per_doc: Annotated[int, Field(ge=1)] | None = None
+    """The most tokens of each document that a model reads. It cannot raise a stage's own limit."""
     return_documents: bool = False
     """Give each result its document, as sent."""
     metadata: Any = None
@@ -138,6 +141,13 @@ class Request(BaseModel):
         if ":" not in str(sent):
             raise ValueError("should be an RFC 3339 time, such as 2030-01-31T12:00:00Z")
         return sent
+
+    def title_and_text(self, document: Document) -> tuple[str, str]:
+        """What a model reads of one of the documents. Each part is empty where there is nothing to read."""
+        title, text = (
+            (document.get("title"), document["text"]) if isinstance(document, dict) else (None, document)
+        )
+        return "" if not title or title.isspace() else title, "" if not text or text.isspace() else text
 
     def seconds_allowed(self, sent_at: float) -> float | None:
         """The time from `sent_at` (Unix time) to the earlier of the two deadlines, if there is one."""
@@ -178,12 +188,19 @@ class Ranked(_ResultPart):
     """The score from each stage that scored it."""
     truncated: bool
     """Whether a model read only part of it."""
+    span: Span | None = None
+    """The part of its text that was scored, as [start, end] in characters. Null if all of it was read."""
     document: Any = None
     """The document as sent. Present only with `return_documents`."""
 
 
 def ranked_fields(
-    request: Request, index: int, relevance_score: float | None, scores: dict[str, float], truncated: bool
+    request: Request,
+    index: int,
+    relevance_score: float | None,
+    scores: dict[str, float],
+    truncated: bool,
+    span: tuple[int, int] | None = None,
 ) -> dict[str, Any]:
     """A `Ranked` as plain data, since a result validates a whole list of them quicker than one at a time."""
     document = request.documents[index]
@@ -193,6 +210,7 @@ def ranked_fields(
         "relevance_score": relevance_score,
         "scores": scores,
         "truncated": truncated,
+        "span": span,
     }
     return fields | {"document": document} if request.return_documents else fields
 
