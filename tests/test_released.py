@@ -48,6 +48,8 @@ TABLES = {
     "profile": [Profile],
     "prompt": [PromptFormat],
 }
+# Each has its upgrade step in CHANGELOG.md.
+CHANGED_DEFAULTS = {"worker": {"drain_ms": 25_000}}
 
 
 def stored(name):
@@ -76,7 +78,7 @@ def test_settings_keep_their_names_and_defaults(table, defaults):
         key: None if fields[key].is_required() else to_jsonable_python(fields[key].default)
         for key in defaults
     }
-    assert now == defaults
+    assert now == defaults | CHANGED_DEFAULTS.get(table, {})
 
 
 def test_metrics_keep_their_names_types_and_labels():
@@ -116,6 +118,7 @@ def test_configuration():
             assert now == released
 
     config, released = load_config(RELEASED / "config.toml"), json.loads(stored("config.json"))
+    released["worker"] |= CHANGED_DEFAULTS["worker"]
     assert (list(config.models), list(config.pipelines)) == (
         list(released["models"]),
         list(released["pipelines"]),

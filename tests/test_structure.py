@@ -72,6 +72,6 @@ async def test_the_architecture_page_lists_the_files_that_a_request_passes_throu
     finally:
         threading.setprofile(None)
         sys.setprofile(None)
-    # The page names the kernels' folder as a whole. The other two files watch the worker's health.
-    others = re.compile(r"engines/cpu/(?!engine)|kafka/(admin|worker)")
+    # The page names the kernels' folder as a whole. The other files watch the cluster.
+    others = re.compile(r"engines/cpu/(?!engine)|kafka/(health|worker)|aiokafka_compat/(clients|metadata)")
     assert sorted(listed) == sorted(path for path in called if not others.search(path))

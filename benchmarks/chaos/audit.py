@@ -12,8 +12,8 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
 from rerankq import Config, Result
+from rerankq.kafka.health import retry_forever
 from rerankq.kafka.offsets import Commit, CommitMetadata
-from rerankq.kafka.producer import retry_forever
 from rerankq_client.connection import open_admin, open_consumer
 
 INTERVAL_S = 0.2

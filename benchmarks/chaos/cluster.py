@@ -13,7 +13,7 @@ from confluent_kafka import ElectionType, TopicPartition
 from confluent_kafka.admin import AdminClient
 
 from rerankq.dev_broker import HOST, LocalBroker, free_port, new_cluster_id
-from rerankq.kafka.producer import retry_forever
+from rerankq.kafka.health import retry_forever
 from rerankq_client import ClientConfig
 from rerankq_client.aiokafka_compat.network import ClusterClient
 from rerankq_client.connection import open_admin

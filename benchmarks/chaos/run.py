@@ -14,7 +14,7 @@ from benchmarks.chaos.deployment import SLOW, Deployment
 from benchmarks.chaos.faults import Fault, topics_recreated
 from benchmarks.texts import IRRELEVANT, QUERY, RELEVANT
 from rerankq import Request
-from rerankq.kafka.producer import retry_forever
+from rerankq.kafka.health import retry_forever
 from rerankq_client.connection import open_producer
 
 FAULT_TIMEOUT_S = 120

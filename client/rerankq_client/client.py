@@ -13,6 +13,7 @@ from aiokafka.errors import KafkaError
 
 from rerankq_client.aiokafka_compat.network import ClusterClient
 from rerankq_client.connection import (
+    check_alive,
     describe_error,
     ensure_topics,
     is_transient,
@@ -177,6 +178,9 @@ class RerankClient:
         self._replies = await resources.enter_async_context(open_reply_consumer(config, self._results_topic))
 
     def _find_problem(self) -> RerankqError | None:
+        """Raises if a client has died, so that all are made anew."""
+        check_alive(self._producer)
+        self._replies.check_alive()
         network = ClusterClient.of(self._producer)
         network.use_topic(self._requests_topic)
         if network.outage:

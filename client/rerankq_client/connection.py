@@ -27,6 +27,7 @@ from aiokafka.errors import (
 from aiokafka.helpers import create_ssl_context
 
 from rerankq_client.aiokafka_compat.clients import (
+    cause_of_death,
     default_partition,
     limit_retries,
     topic_with_default_replication,
@@ -34,8 +35,8 @@ from rerankq_client.aiokafka_compat.clients import (
 from rerankq_client.aiokafka_compat.network import (
     ClusterClient,
     NoBrokerAnsweredError,
+    broker_answers,
     muted_logs,
-    speaks_plain_kafka,
 )
 from rerankq_client.aiokafka_compat.records import record_bytes
 from rerankq_client.errors import BrokerError, BrokerOutageError, ConfigError, on_one_line
@@ -45,6 +46,7 @@ from rerankq_client.settings import ClientConfig, KafkaConfig
 DIAGNOSIS_TIMEOUT_S = 3
 CLOSE_TIMEOUT_S = 3
 BATCH_RETRIES_S = 3
+TOPIC_APPEARS_WITHIN_S = 10
 
 # Room above the request limit for headers, and so that a request just past the limit gets an answer.
 RECORD_HEADROOM_BYTES = 2**20
@@ -53,6 +55,8 @@ SMALLER_RECORD_BYTES = 8 * 2**20
 # A partition takes one batch for each round trip, and aiokafka's 16 KiB would hold only a few results.
 MAX_BATCH_BYTES = 256 * 2**10
 STICKY_S = 0.01
+
+CHECK_SECURITY = "check kafka.security_protocol, and whether it wants a client certificate"
 
 logger = logging.getLogger("rerankq")
 
@@ -71,6 +75,11 @@ def describe_error(error: BaseException) -> str:
 
 def is_transient(error: KafkaError) -> bool:
     return error.retriable or isinstance(error, KafkaTimeoutError)
+
+
+def check_alive(client: AIOKafkaConsumer | AIOKafkaProducer) -> None:
+    if cause := cause_of_death(client):
+        raise BrokerError(f"the Kafka client has failed: {describe_error(cause)}") from cause
 
 
 def open_admin(config: ClientConfig) -> contextlib.AbstractAsyncContextManager[AIOKafkaAdminClient]:
@@ -127,11 +136,13 @@ async def _start(client: Any, kafka: KafkaConfig, *, is_listening: bool = False)
         for (host, port), cause in error.causes.items():
             if refusal := _refusal(cause, kafka, is_listening):
                 raise BrokerError(f"{cannot_reach}: {refusal}") from error
-            # A load balancer with no broker behind it also hangs up.
-            if _hung_up(cause) and (await speaks_plain_kafka(host, port) or await _speaks_tls(host, port)):
+            if _hung_up(cause) and await _is_listening(host, port, kafka):
+                # Once more, since it may have only just started.
                 await _start(client, kafka, is_listening=True)
                 return
         hint = "check the address, or run `rerankq broker` for a local one"
+        if any(map(_hung_up, error.causes.values())):
+            hint = f"if it is up, {CHECK_SECURITY}"
         raise BrokerOutageError(f"{cannot_reach}: no answer from {error}; {hint}") from error
 
 
@@ -145,13 +156,27 @@ def _refusal(cause: Exception, kafka: KafkaConfig, is_listening: bool) -> str | 
         return f"it does not offer the kafka.sasl_mechanism {kafka.sasl_mechanism}"
     if isinstance(cause, BrokerResponseError):
         return f"it refused the login ({type(cause).__name__}); check kafka.sasl_username and the password"
-    if is_listening and _hung_up(cause):
-        return "it hung up; check kafka.security_protocol, and whether it wants a client certificate"
+    if _is_tls_alert(cause) or (is_listening and _hung_up(cause)):
+        return f"it hung up; {CHECK_SECURITY}"
     return None
 
 
 def _hung_up(cause: Exception) -> bool:
     return isinstance(cause, KafkaConnectionError | ssl.SSLError | ConnectionResetError)
+
+
+def _is_tls_alert(cause: Exception) -> bool:
+    error = cause.__cause__ or cause
+    return isinstance(error, ssl.SSLError) and "ALERT" in str(error.reason)
+
+
+async def _is_listening(host: str, port: int, kafka: KafkaConfig) -> bool:
+    """Whether it would talk with other security. A load balancer with no broker behind it also hangs up."""
+    if await broker_answers(host, port):
+        return True
+    return await (
+        broker_answers(host, port, _tls_context(kafka)) if kafka.uses_tls else _speaks_tls(host, port)
+    )
 
 
 async def _speaks_tls(host: str, port: int) -> bool:
@@ -212,8 +237,13 @@ def _sasl_password(kafka: KafkaConfig) -> str:
 async def ensure_topics(admin: AIOKafkaAdminClient, config: ClientConfig, names: list[str]) -> None:
     """Creates those of `names` that are missing. Raises `BrokerError` if that is not allowed."""
     try:
-        for name in sorted(set(names) - set(await admin.list_topics())):
+        missing = set(names) - set(await admin.list_topics())
+        for name in sorted(missing):
             await _create_topic(admin, config, name)
+        # Brokers learn of a new topic a moment after the controller.
+        async with asyncio.timeout(TOPIC_APPEARS_WITHIN_S):
+            while missing and missing - set(await admin.list_topics()):  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
     except (KafkaError, OSError) as error:
         raise BrokerOutageError(f"cannot list or create topics: {describe_error(error)}") from error
 
@@ -275,7 +305,8 @@ async def send_record(
         try:
             if partition is not None:
                 partition = nearest_partition(partition, await producer.partitions_for(topic))
-            await producer.send_and_wait(topic, value, key, partition, headers=headers)
+            with muted_logs():
+                await producer.send_and_wait(topic, value, key, partition, headers=headers)
         except BrokerResponseError as error:
             # Kafka refuses a whole batch for one record's fault, or for their total size.
             was_alone = record_bytes(key, value, headers) > MAX_BATCH_BYTES
@@ -287,9 +318,8 @@ async def send_record(
             alone = producer.create_batch()
             alone.append(timestamp=None, key=key, value=value, headers=headers)
             alone.close()
-            acknowledgement = await producer.send_batch(
-                alone, topic, partition=nearest_partition(partition, partitions)
-            )
+            partition = nearest_partition(partition, partitions)
+            acknowledgement = await producer.send_batch(alone, topic, partition=partition)
             await acknowledgement
     except (MessageSizeTooLargeError, RecordListTooLargeError):
         return False

@@ -10,7 +10,13 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import CorruptRecordException, KafkaError
 
 from rerankq_client.aiokafka_compat.network import ClusterClient
-from rerankq_client.connection import describe_error, is_transient, nearest_partition, open_consumer
+from rerankq_client.connection import (
+    check_alive,
+    describe_error,
+    is_transient,
+    nearest_partition,
+    open_consumer,
+)
 from rerankq_client.errors import BrokerError, BrokerOutageError
 from rerankq_client.headers import CORRELATION_ID, Headers, reply_headers
 from rerankq_client.settings import ClientConfig
@@ -38,7 +44,12 @@ class ReplyConsumer:
         """Why no result can be read now."""
         if not self._network.partitions(self._partition.topic):
             return BrokerOutageError(f"the topic {self._partition.topic} is missing, or may not be seen")
+        if not self._network.has_leader(self._partition):
+            return BrokerOutageError(f"partition {self._partition.partition} of the results has no leader")
         return self._read_error
+
+    def check_alive(self) -> None:
+        check_alive(self._consumer)
 
     @contextlib.contextmanager
     def expect(self) -> Iterator[tuple[Headers, asyncio.Future[bytes]]]:

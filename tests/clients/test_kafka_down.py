@@ -74,3 +74,16 @@ async def test_the_applications_own_kafka_clients_still_log(caplog):
             await own.start()
         await own.stop()
     assert [line.name for line in caplog.records] == ["rerankq", "aiokafka"]
+
+
+async def test_a_client_whose_consumer_has_died_says_why_and_connects_anew(config, monkeypatch, caplog):
+    async with RerankClient(config=config) as client:
+        with monkeypatch.context() as broken:
+            broken.setattr("aiokafka.consumer.fetcher.Fetcher._get_actions_per_node", lambda *_: 1 / 0)
+            await eventually(lambda: "ZeroDivisionError" in caplog.text)
+        async with running_worker(config, GatedRanker()):
+
+            async def is_answered():
+                return (await client.rerank("q", ["a"], deadline_ms=5000)).status == "ok"
+
+            await eventually(is_answered)

@@ -1,6 +1,10 @@
 """A worker whose broker is down, moves or misleads it: a real broker behind a proxy."""
 
 import asyncio
+import ssl
+
+import pytest
+import trustme
 
 from rerankq.dev_broker import HOST, free_port
 from rerankq.kafka.worker import Worker
@@ -67,8 +71,18 @@ async def test_an_outage_is_logged_once_and_so_is_its_end(proxied, proxy, caplog
     assert caplog.text.count("Kafka is unreachable") == 1
 
 
-async def test_a_load_balancer_with_no_broker_is_an_outage_and_the_wait_can_be_stopped(config, caplog):
-    async with await asyncio.start_server(lambda _, writer: writer.close(), HOST, port := free_port()):
+@pytest.mark.parametrize("ends_tls", [False, True])
+async def test_a_load_balancer_with_no_broker_is_an_outage_and_the_wait_can_be_stopped(
+    config, caplog, tmp_path, ends_tls
+):
+    ca, tls = trustme.CA(), None
+    if ends_tls:
+        ca.issue_cert(HOST).configure_cert(tls := ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
+        ca.cert_pem.write_to_path(tmp_path / "ca.pem")
+        config.kafka.security_protocol, config.kafka.ssl_ca_file = "SSL", tmp_path / "ca.pem"
+    async with await asyncio.start_server(
+        lambda _, writer: writer.close(), HOST, port := free_port(), ssl=tls
+    ):
         config.kafka.bootstrap_servers = f"{HOST}:{port}"
         running = asyncio.create_task(Worker(config).run(GatedRanker(), stop := asyncio.Event()))
         await eventually(lambda: "Kafka is unreachable" in caplog.text or running.done())

@@ -10,21 +10,20 @@ from aiokafka import TopicPartition
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rerankq.kafka.assignment import Assignment
+from rerankq.kafka.assignment import Assignment, OffsetCommitter
 from rerankq.kafka.backpressure import InFlightLimiter
-from rerankq.kafka.committer import OffsetCommitter
 from rerankq.kafka.offsets import NEVER_COMMITTED, CommitMetadata
 from rerankq.kafka.partition import PartitionState
 from rerankq.kafka.poison import PoisonMessageDetector, Quarantine
 from rerankq.kafka.worker import Worker
 from rerankq.scheduler.types import DeviceError
-from rerankq_client.connection import open_consumer
 from tests.support.helpers import eventually
 from tests.support.kafka import (
     GatedRanker,
     await_commit,
     await_results,
     body,
+    commit,
     produce,
     records_in,
     running_worker,
@@ -53,7 +52,7 @@ class Partition:
         self._crashes_on, self._has_crashed = crashes_on, False
         with contextlib.suppress(ExceptionGroup):
             async with asyncio.TaskGroup() as tasks:
-                limiter, quarantine = InFlightLimiter(100, 100), Quarantine(lambda: False)
+                limiter, quarantine = InFlightLimiter(100, 100), Quarantine(max_crashes=2)
                 assignment = Assignment(
                     OffsetCommitter(self.commit), self, limiter, quarantine, tasks.create_task
                 )
@@ -133,7 +132,7 @@ class Fragile(GatedRanker):
             self.in_flight.remove(request.id)
 
 
-async def test_a_poison_message_is_run_alone_and_then_dead_lettered_and_its_batch_mates_are_ranked(config):
+async def test_a_poison_message_is_tried_and_then_dead_lettered_and_its_batch_mates_are_ranked(config):
     ranker = Fragile()
     await produce(config, body("a"), body("poison", metadata=7), body("b"), partition=0)
     await produce(config, body("c"), body("d"), partition=1)
@@ -159,48 +158,59 @@ async def test_a_record_that_kills_even_the_decoder_is_dead_lettered_unread(conf
     metadata = CommitMetadata(
         rerankq=1, offset=0, held=True, suspects_below=1, strikes=config.worker.max_crashes_alone + 1
     )
-    async with open_consumer(config, group_id=config.kafka.group_id) as consumer:
-        consumer.assign([partition := TopicPartition(config.kafka.requests_topic, 0)])
-        await consumer.commit({partition: metadata.to_commit()})
+    await commit(config, config.kafka.requests_topic, metadata.to_commit())
     async with running_worker(config, Fragile()):
         [result] = await await_results(config, 1)
-    assert (result.id, result.error.code) == (f"{partition.topic}:0:0", "internal")
+    assert (result.id, result.error.code) == (f"{config.kafka.requests_topic}:0:0", "internal")
 
 
-async def suspect_bulk_requests(config, count):
+async def suspect_bulk_requests(config, count, strikes=0):
     """A bulk backlog as two unclean exits leave it."""
     topic = config.kafka.bulk_requests_topic
     await produce(config, *(body(n, "slow") for n in range(count)), topic=topic, partition=0)
-    metadata = CommitMetadata(rerankq=1, offset=0, held=True, suspects_below=count)
-    async with open_consumer(config, group_id=config.kafka.group_id) as consumer:
-        consumer.assign([partition := TopicPartition(topic, 0)])
-        await consumer.commit({partition: metadata.to_commit()})
+    metadata = CommitMetadata(rerankq=1, offset=0, held=True, suspects_below=count, strikes=strikes)
+    await commit(config, topic, metadata.to_commit())
     config.worker.drain_ms = 0
 
 
 async def test_live_requests_are_answered_while_a_suspect_is_on_trial(config):
     await suspect_bulk_requests(config, 3)
+    await produce(config, body("from before the crash"), partition=0)
+    await commit(
+        config, config.kafka.requests_topic, CommitMetadata(rerankq=1, offset=0, held=True).to_commit()
+    )
     async with running_worker(config, ranker := GatedRanker()):
+        await eventually(lambda: 0 in ranker.seen)
+        await produce(config, body("new"))
+        await await_results(config, 2, seconds=20)
+    assert set(ranker.seen) == {0, "from before the crash", "new"}
+
+
+async def test_a_suspect_is_not_condemned_for_a_crash_of_another_request(config):
+    await suspect_bulk_requests(config, 1, strikes=config.worker.max_crashes_alone - 1)
+    async with running_worker(config, ranker := GatedRanker()) as worker:
         await eventually(lambda: ranker.seen)
-        await produce(config, body("live"))
-        await await_results(config, 1, seconds=20)
-    assert ranker.seen == [0, "live"]
+        await produce(config, body("could crash"))
+        await eventually(lambda: worker.in_flight == 2)
+        assert ranker.seen == [0]
+        ranker.gates[0].set()
+        await await_results(config, 1)
 
 
 async def test_suspicion_expires(config, monkeypatch):
-    monkeypatch.setattr("rerankq.kafka.poison.SUSPICION_S", 0, raising=False)
+    monkeypatch.setattr("rerankq.kafka.poison.SUSPICION_S", 1)
     await suspect_bulk_requests(config, 3)
-    async with running_worker(config, ranker := GatedRanker()) as worker:
-        await eventually(lambda: ranker.seen and worker.lag()[config.kafka.bulk_requests_topic])
-        ranker.gates[0].set()
-        await eventually(lambda: ranker.seen == [0, 1, 2], 10)
+    async with running_worker(config, ranker := GatedRanker()):
+        await eventually(lambda: sorted(ranker.seen) == [0, 1, 2], 10)
 
 
-def test_a_backlog_beyond_the_first_records_is_cleared_but_not_during_trials(monkeypatch):
+def test_a_backlog_beyond_the_records_that_are_read_first_is_cleared(monkeypatch):
     detector = PoisonMessageDetector(CommitMetadata(rerankq=1, offset=0, held=True))
     detector.observe_end_offset(1000)
-    monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic(): now + 3600)  # noqa: B008
-    detector.expire(next_offset=64, last_trial_at=time.monotonic())
+    an_hour_on = time.monotonic() + 3600
+    monkeypatch.setattr(time, "monotonic", lambda: an_hour_on)
+    detector.observe_read(0)
     assert detector.is_recovering(999)
-    detector.expire(next_offset=64, last_trial_at=0)
+    an_hour_on += 3600
+    detector.observe_read(64)
     assert (detector.is_recovering(63), detector.is_recovering(64)) == (True, False)

@@ -89,3 +89,22 @@ async def test_a_member_with_the_first_releases_assignor_shares_the_group(config
         [result] = await await_results(config, 1)
         assert {result.id, (await old.getone()).partition} == {0, 1}
     assert ranker.seen.count(result.id) == 1
+
+
+async def test_a_drain_among_many_mixed_requests_repeats_nothing(config):
+    config.worker.drain_ms, count = 20_000, 2400
+    await produce(config, body(-1, "slow"), partition=0)
+    async with contextlib.AsyncExitStack() as first_lives:
+        await first_lives.enter_async_context(running_worker(config, first := GatedRanker()))
+        await eventually(lambda: first.seen)
+        stopping = asyncio.create_task(first_lives.aclose())
+        await produce(
+            config, *(body(n, deadline_ms=5000 if n % 2 else None) for n in range(count)), partition=0
+        )
+        await eventually(lambda: len(first.seen) > 100)
+        await asyncio.sleep(0.5)
+        first.gates[-1].set()
+        await stopping
+    async with running_worker(config, second := GatedRanker()):
+        await await_commit(config, count + 1)
+    assert sorted(first.seen + second.seen) == list(range(-1, count))

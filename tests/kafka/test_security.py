@@ -115,11 +115,11 @@ LOGIN = {"sasl_username": "root", "sasl_password": PASSWORD}
     ],
     ids=["TLS", "mutual TLS", "PLAIN", "SCRAM-SHA-512", "SCRAM-SHA-256"],
 )
-async def test_a_round_trip_leaves_the_password_in_no_log(config_for, listener, settings, caplog):
+async def test_a_round_trip_leaves_no_password_or_query_in_a_log(config_for, listener, settings, caplog):
     caplog.set_level(logging.DEBUG)
     config = config_for(listener, **settings)
     async with running_worker(config, GatedRanker()), RerankClient(config=config) as client:
-        assert (await client.rerank("q", ["a"])).status == "ok"
+        assert (await client.rerank("hunter2", ["hunter2"], return_documents=True)).status == "ok"
     assert "hunter2" not in caplog.text + repr(config) + config.model_dump_json()
 
 
@@ -131,6 +131,7 @@ async def test_a_round_trip_leaves_the_password_in_no_log(config_for, listener, 
         ("TLS", {"security_protocol": "PLAINTEXT"}, "check kafka.security_protocol"),
         ("LOGIN", {"security_protocol": "SSL"}, "check kafka.security_protocol"),
         ("LOGIN", {"security_protocol": "PLAINTEXT"}, "check kafka.security_protocol"),
+        ("BOTH", TRUST | {"security_protocol": "SSL"}, "check kafka.security_protocol"),
         ("MUTUAL", TRUST, "wants a client certificate"),
         ("BOTH", TRUST | LOGIN | {"sasl_password": "hunter2-wrong"}, "refused the login"),
         ("LOGIN", LOGIN, "does not offer the kafka.sasl_mechanism PLAIN"),
@@ -244,7 +245,7 @@ async def test_a_worker_is_not_ready_while_the_broker_is_silent_and_can_still_st
             await eventually(lambda: not worker.is_ready)
             jvm.send_signal(signal.SIGCONT)
             await eventually(lambda: worker.is_ready)
-            monkeypatch.setattr("rerankq.kafka.committer.COMMIT_TIMEOUT_S", 0.1)
+            monkeypatch.setattr("rerankq.kafka.assignment.COMMIT_TIMEOUT_S", 0.1)
             monkeypatch.setattr("rerankq_client.connection.CLOSE_TIMEOUT_S", 0.1)
             jvm.send_signal(signal.SIGSTOP)
     finally:

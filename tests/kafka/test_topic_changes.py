@@ -9,7 +9,7 @@ from aiokafka.admin import NewPartitions, RecordsToDelete
 
 from rerankq import RerankClient
 from rerankq.kafka.worker import Worker
-from rerankq_client.connection import open_admin, open_consumer
+from rerankq_client.connection import open_admin
 from rerankq_client.errors import BrokerError
 from tests.support.helpers import eventually
 from tests.support.kafka import (
@@ -18,6 +18,7 @@ from tests.support.kafka import (
     await_records,
     await_results,
     body,
+    commit,
     committed,
     create_topic,
     delete_topic,
@@ -46,6 +47,24 @@ async def test_a_recreated_requests_topic_is_read_from_its_start(config, proxied
     assert "the topic was deleted" in caplog.text
 
 
+async def test_a_topic_that_comes_back_smaller_is_read_and_a_stop_waits_for_the_old_ones_requests(
+    config, proxied, proxy
+):
+    topic, ranker = config.kafka.requests_topic, GatedRanker()
+    proxied.worker.drain_ms = 20_000
+    await produce(config, body(0), body(1, "slow"), partition=0)
+    async with running_worker(proxied, ranker):
+        await await_commit(config, 1)
+        proxy.is_flowing.clear()
+        await delete_topic(config, topic)
+        await create_topic(config, topic, partitions=1)
+        await produce(config, body(2))
+        proxy.is_flowing.set()
+        await await_results(config, 2, seconds=20)
+        asyncio.get_running_loop().call_later(0.5, ranker.gates[1].set)
+    assert ids(await await_results(config, 3, seconds=5)) == [0, 1, 2]
+
+
 async def test_a_commit_that_was_meant_for_an_earlier_topic_skips_nothing(config):
     topic = config.kafka.requests_topic
     await produce(config, body(0), partition=0)
@@ -54,9 +73,7 @@ async def test_a_commit_that_was_meant_for_an_earlier_topic_skips_nothing(config
     old_commit = await committed(config)
     await delete_topic(config, topic)
     await produce(config, body(1), body(2), partition=0)
-    async with open_consumer(config, group_id=config.kafka.group_id) as consumer:
-        consumer.assign([partition := TopicPartition(topic, 0)])
-        await consumer.commit({partition: old_commit})
+    await commit(config, topic, old_commit)
     async with running_worker(config, ranker := GatedRanker()):
         await await_commit(config, 2)
     assert ranker.seen == [1, 2]
@@ -64,9 +81,7 @@ async def test_a_commit_that_was_meant_for_an_earlier_topic_skips_nothing(config
 
 async def test_a_commit_beyond_the_end_starts_the_partition_again_and_is_logged(config, caplog):
     await produce(config, body(0), body(1), partition=0)
-    async with open_consumer(config, group_id=config.kafka.group_id) as consumer:
-        consumer.assign([partition := TopicPartition(config.kafka.requests_topic, 0)])
-        await consumer.commit({partition: 50})
+    await commit(config, config.kafka.requests_topic, 50)
     async with running_worker(config, ranker := GatedRanker()):
         await await_commit(config, 2)
     assert ranker.seen == [0, 1]

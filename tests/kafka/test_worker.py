@@ -257,15 +257,19 @@ async def test_a_topic_that_takes_nothing_holds_its_records_and_is_logged_once(c
     assert caplog.text.count("cannot write to") == 1
 
 
-@pytest.mark.parametrize("reply_header", ["kafka_replyTopic", "reply_to"])
-async def test_a_result_goes_where_asked_with_its_key_and_headers(config, ranker, reply_header):
-    await create_topic(config, topic := f"{config.kafka.results_topic}.shop")
+@pytest.mark.parametrize(
+    ("reply_header", "partition"),
+    [("kafka_replyTopic", b"\x00\x00\x00\x0b"), ("reply_to", b"11"), ("kafka_replyTopic", b"0011")],
+)
+async def test_a_result_goes_where_asked_with_its_key_and_headers(config, ranker, reply_header, partition):
+    await create_topic(config, topic := f"{config.kafka.results_topic}.shop", partitions=13)
     echoed = [("kafka_correlationId", b"\x00\xff"), ("correlation_id", b"c"), ("traceparent", b"00-a-b-01")]
-    routing = [(reply_header, topic.encode()), ("kafka_replyPartition", b"\x00\x00\x00\x01"), ("other", b"x")]
+    routing = [(reply_header, topic.encode()), ("kafka_replyPartition", partition), ("other", b"x")]
     await produce(config, body(0), key=b"key", headers=echoed + routing)
     async with running_worker(config, ranker):
         [record] = await await_records(config, topic, 1)
-    assert (record.key, record.partition, list(record.headers)) == (b"key", 1, echoed)
+    for_nest = [("kafka_nest-is-disposed", b"\x00")] if partition.isdigit() else []
+    assert (record.key, record.partition, list(record.headers)) == (b"key", 11, echoed + for_nest)
 
 
 async def test_a_reply_topic_that_cannot_be_used_is_refused_on_the_results_topic(config, ranker, monkeypatch):

@@ -102,6 +102,13 @@ async def await_results(config, count, seconds=60):
     return [Result.model_validate_json(record.value) for record in records]
 
 
+async def commit(config, topic, offset_and_metadata):
+    """Commits for partition 0, from outside the group."""
+    async with open_consumer(config, group_id=config.kafka.group_id) as consumer:
+        consumer.assign([partition := TopicPartition(topic, 0)])
+        await consumer.commit({partition: offset_and_metadata})
+
+
 async def committed(config, partition=0):
     async with open_admin(config) as admin:
         offsets = await admin.list_consumer_group_offsets(config.kafka.group_id)

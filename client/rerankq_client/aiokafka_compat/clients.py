@@ -17,7 +17,7 @@ def cause_of_death(client: AIOKafkaConsumer | AIOKafkaProducer) -> BaseException
     if isinstance(client, AIOKafkaProducer):
         tasks = [client._sender.sender_task]
     else:
-        tasks = [client._fetcher.error_future, client._coordinator._coordination_task]
+        tasks = [client._fetcher.error_future, getattr(client._coordinator, "_coordination_task", None)]
     for task in filter(None, [*tasks, ClusterClient.of(client)._sync_task]):
         if task.done():
             error: BaseException | None = None if task.cancelled() else task.exception()

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import logging
 import random
+import ssl
 import time
 from base64 import urlsafe_b64encode
 from collections import defaultdict
@@ -32,6 +33,7 @@ RETRY_S = 0.25
 ASK_NEXT_AFTER_S = 0.5
 SILENCE_TIMEOUT_S = 5
 TOPIC_IDLE_S = 60
+NO_LEADER = -1
 # A broker answers a connection's requests in order, so metadata must not queue behind a fetch.
 METADATA_CONNECTION = "metadata"
 
@@ -63,6 +65,7 @@ class ClusterClient(AIOKafkaClient):  # type: ignore[misc]
         """Call before the consumer, producer or admin client starts. aiokafka has no hook for this."""
         network = cls.of(owner)
         network.__class__ = cls
+        _install_log_filter()
         network._set_up(connection_options)
 
     def _set_up(self, connection_options: dict[str, Any]) -> None:
@@ -88,6 +91,9 @@ class ClusterClient(AIOKafkaClient):  # type: ignore[misc]
     def partitions(self, topic: str) -> set[int]:
         """Empty unless the topic is in use, exists, and may be seen."""
         return self.cluster.partitions_for_topic(topic) or set()
+
+    def has_leader(self, partition: TopicPartition) -> bool:
+        return self.cluster.leader_for_partition(partition) not in (None, NO_LEADER)
 
     def use_topic(self, topic: str) -> None:
         """Keeps the topic in the metadata, until it has not been used for a while."""
@@ -268,11 +274,15 @@ async def _first_answer(attempts: Mapping[Address, Callable[[], Awaitable[Any]]]
     raise NoBrokerAnsweredError(causes)
 
 
-async def speaks_plain_kafka(host: str, port: int) -> bool:
-    """Whether a broker answers the one request that needs no login, with no TLS."""
+async def broker_answers(host: str, port: int, tls: ssl.SSLContext | None = None) -> bool:
+    """Whether a broker answers the one request that needs no login."""
     with contextlib.suppress(KafkaError, OSError), muted_logs():
         async with asyncio.timeout(SILENCE_TIMEOUT_S):
-            (await create_conn(host, port)).close()
+            (
+                await create_conn(
+                    host, port, ssl_context=tls, security_protocol="SSL" if tls else "PLAINTEXT"
+                )
+            ).close()
             return True
     return False
 
@@ -288,14 +298,17 @@ def muted_logs() -> Iterator[None]:
 
     It logs every retry of an outage and, at the debug level, every record and password.
     """
-    for name in list(logging.root.manager.loggerDict):
-        if name.partition(".")[0] == "aiokafka":
-            logging.getLogger(name).addFilter(_is_not_muted)
     token = _is_muted.set(True)
     try:
         yield
     finally:
         _is_muted.reset(token)
+
+
+def _install_log_filter() -> None:
+    for name in list(logging.root.manager.loggerDict):
+        if name.partition(".")[0] == "aiokafka":
+            logging.getLogger(name).addFilter(_is_not_muted)
 
 
 def _is_not_muted(_: logging.LogRecord) -> bool:

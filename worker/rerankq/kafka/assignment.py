@@ -1,4 +1,4 @@
-"""The partitions that one consumer owns: their records' tasks, and what a rebalance does to them."""
+"""The partitions that one consumer owns: their records' tasks, their commits, and rebalances."""
 
 import asyncio
 import time
@@ -7,21 +7,85 @@ from functools import partial
 from typing import Any
 
 from aiokafka import ConsumerRecord, TopicPartition
+from aiokafka.errors import KafkaError
 
 from rerankq.kafka.assignor import Claim, Grant
 from rerankq.kafka.backpressure import InFlightLimiter, size_of
-from rerankq.kafka.committer import OffsetCommitter
-from rerankq.kafka.handler import RecordHandler
+from rerankq.kafka.handler import PendingReply, RecordHandler
+from rerankq.kafka.offsets import Commit
 from rerankq.kafka.partition import InFlightRecord, PartitionState
 from rerankq.kafka.poison import Quarantine
 from rerankq.kafka.producer import source_of
-from rerankq.logs import log
+from rerankq.logs import log, log_throttled
+from rerankq_client.connection import describe_error
 
+COMMIT_TIMEOUT_S = 5
+COMMIT_RETRY_S = 0.1
 DELIVERY_TIMEOUT_S = 10
 # Repeating younger work costs less than the second rebalance that a drain needs.
 BUSY_AFTER_S = 1
 
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+
+
+class OffsetCommitter:
+    """Commits from `open` until `close`, one commit at a time, so that none overtakes a later one."""
+
+    def __init__(self, send: Callable[[dict[TopicPartition, Commit]], Awaitable[None]]) -> None:
+        self.partitions: dict[TopicPartition, PartitionState] = {}
+        self._send = send
+        self._lock = asyncio.Lock()
+        self.is_open = False
+
+    def open(self) -> None:
+        self.is_open = True
+
+    async def close(self) -> None:
+        """Makes the final commit, which tells the next owner that this one did not crash."""
+        was_open, self.is_open = self.is_open, False
+        if was_open:
+            async with self._lock:
+                await self._commit(is_final=True)
+
+    def abandon(self) -> None:
+        """Closes with no final commit."""
+        self.is_open = False
+
+    async def commit(self) -> bool:
+        """Returns whether Kafka now holds the partitions' state as it was at the call, or a later one."""
+        async with self._lock:
+            return self.is_open and await self._commit(is_final=False)
+
+    async def commit_with_retries(self) -> None:
+        while not await self.commit():  # noqa: ASYNC110
+            await asyncio.sleep(COMMIT_RETRY_S)
+
+    async def _commit(self, *, is_final: bool) -> bool:
+        try:
+            async with asyncio.timeout(COMMIT_TIMEOUT_S):
+                while True:
+                    try:
+                        await self._send_changes(is_final=is_final)
+                        return True
+                    except KafkaError as error:
+                        if not error.retriable:
+                            raise
+                    await asyncio.sleep(COMMIT_RETRY_S)
+        except (KafkaError, TimeoutError) as error:
+            log_throttled("cannot commit; some records may be answered twice", describe_error(error))
+            return False
+
+    async def _send_changes(self, *, is_final: bool) -> None:
+        states, changes = dict(self.partitions), {}
+        for partition, state in states.items():
+            commit = state.to_commit(is_final=is_final)
+            if state.stored_commits != {commit}:
+                changes[partition] = commit
+                state.stored_commits.add(commit)
+        if changes:
+            await self._send(changes)
+        for partition, commit in changes.items():
+            states[partition].stored_commits = {commit}
 
 
 class Assignment:
@@ -36,6 +100,8 @@ class Assignment:
         spawn: Spawn,
     ) -> None:
         self.partitions: dict[TopicPartition, PartitionState] = committer.partitions
+        """Shared with the committer, and so changed only in place."""
+        self.retired_tasks: set[asyncio.Task[None]] = set()
         self.is_active = False
         self._committer = committer
         self._handler = handler
@@ -88,13 +154,14 @@ class Assignment:
         self._committer.open()
         for state in partitions.values():
             state.may_deliver.set()
-        await self._committer.commit_before_going_on()
+        await self._committer.commit_with_retries()
         self.is_active = True
 
     def retire(self, partitions: Collection[TopicPartition]) -> None:
         """Lets go of partitions that were deleted. No one else can answer their records in flight."""
         for partition in partitions:
             state = self.partitions.pop(partition)
+            self.retired_tasks.update(state.tasks)
             state.drain = None
             state.may_deliver.set()
 
@@ -108,32 +175,36 @@ class Assignment:
 
     def start(self, records: list[ConsumerRecord]) -> None:
         """Starts a task for each record that has neither an answer nor a task."""
-        noted: asyncio.Task[None] | None = None
+        committing: asyncio.Task[None] | None = None
         for record in records:
             state, offset = self.partitions[record.topic, record.partition], record.offset
             if not state.offsets.start(offset) or offset in state.in_flight:
                 continue
             state.deferred.discard(offset)
+            state.poison.observe_read(offset)
             sent_at = state.arrivals.sent_at(offset, record.timestamp)
             if state.poison.is_recovering(offset):
-                noted = noted or self._spawn(self._committer.commit_before_going_on())
-                task = self._spawn(self._answer_after_crash(record, state, sent_at, noted))
+                committing = committing or self._spawn(self._committer.commit_with_retries())
+                task = self._spawn(self._answer_after_crash(record, state, sent_at, committing))
             else:
                 task = self._spawn(self._answer(record, state, sent_at))
             state.in_flight[offset] = InFlightRecord(task, time.monotonic())
             self._limiter.acquire(size := size_of(record))
             task.add_done_callback(partial(self._release, state, offset, size))
 
-    def _release(self, state: PartitionState, offset: int, size: int, _: object) -> None:
+    def _release(self, state: PartitionState, offset: int, size: int, task: asyncio.Task[None]) -> None:
         del state.in_flight[offset]
+        self.retired_tasks.discard(task)
         self._limiter.release(size)
 
-    async def _answer(
-        self, record: ConsumerRecord, state: PartitionState, sent_at: float, crash_count: int = 0
+    async def _answer(self, record: ConsumerRecord, state: PartitionState, sent_at: float) -> None:
+        async with self._quarantine.gate(bulk=self._handler.bulk):
+            reply = await self._handler.prepare(record, sent_at, 0, state.may_start)
+        await self._deliver(record, state, reply)
+
+    async def _deliver(
+        self, record: ConsumerRecord, state: PartitionState, reply: PendingReply | None
     ) -> None:
-        reply = await self._handler.prepare(record, sent_at, crash_count, state.may_start)
-        # Publishing may take long, and a crash during it is not the record's fault.
-        state.poison.end_trial(record.offset)
         if reply is None:
             state.deferred.add(record.offset)
             return
@@ -144,19 +215,27 @@ class Assignment:
         state.offsets.finish(record.offset)
 
     async def _answer_after_crash(
-        self, record: ConsumerRecord, state: PartitionState, sent_at: float, noted: Awaitable[None]
+        self, record: ConsumerRecord, state: PartitionState, sent_at: float, committing: Awaitable[None]
     ) -> None:
-        """Answers a record that may have caused the last crash, so that another crash would tell more."""
-        await asyncio.shield(noted)
-        is_suspect = partial(state.poison.is_suspect, record.offset)
-        async with self._quarantine.admit(is_suspect, bulk=self._handler.bulk) as is_on_trial:
-            await (self._try_suspect if is_on_trial else self._answer)(record, state, sent_at)
+        """Answers a record that may have caused the last crash, once a commit names it as a suspect."""
+        await asyncio.shield(committing)
+        if state.poison.is_suspect(record.offset):
+            async with self._quarantine.trial(
+                state.poison, record.offset, bulk=self._handler.bulk
+            ) as has_turn:
+                if has_turn:
+                    await self._try_suspect(record, state, sent_at)
+                    return
+        await self._answer(record, state, sent_at)
 
     async def _try_suspect(self, record: ConsumerRecord, state: PartitionState, sent_at: float) -> None:
         state.poison.on_trial = record.offset
-        await self._committer.commit_before_going_on()
+        await self._committer.commit_with_retries()
         crashes = state.poison.crash_count(record.offset)
         log.info("trying a suspected poison message", source=source_of(record), crashes=crashes)
-        await self._answer(record, state, sent_at, crashes)
+        reply = await self._handler.prepare(record, sent_at, crashes, state.may_start)
+        # Publishing may take long, and a crash during it is not the record's fault.
+        state.poison.on_trial = None
+        await self._deliver(record, state, reply)
         # The crash that was counted in advance is withdrawn before another suspect can cause one.
-        await self._committer.commit_before_going_on()
+        await self._committer.commit_with_retries()

@@ -66,11 +66,12 @@ class StickyAssignor:
     name = "roundrobin"
 
     def __init__(self, make_claim: Callable[[Grant], Claim]) -> None:
-        self.grant = Grant()
+        self.claim, self.grant = Claim(), Grant()
         self._make_claim = make_claim
 
     def metadata(self, topics: Collection[str]) -> MemberMetadata:
-        return MemberMetadata(0, list(topics), self._make_claim(self.grant).model_dump_json().encode())
+        self.claim = self._make_claim(self.grant)
+        return MemberMetadata(0, list(topics), self.claim.model_dump_json().encode())
 
     def assign(self, cluster: Any, members: Mapping[str, MemberMetadata]) -> dict[str, MemberAssignment]:
         claims_by_topic: dict[str, dict[str, Claim]] = defaultdict(dict)

@@ -12,16 +12,14 @@ from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError, StaleMetadata
 
 from rerankq.config import Config
-from rerankq.kafka.assignment import BUSY_AFTER_S, Assignment
+from rerankq.kafka.assignment import BUSY_AFTER_S, Assignment, OffsetCommitter
 from rerankq.kafka.assignor import StickyAssignor
 from rerankq.kafka.backpressure import InFlightLimiter, poll
-from rerankq.kafka.committer import OffsetCommitter
 from rerankq.kafka.handler import RecordHandler
-from rerankq.kafka.health import HEALTH_INTERVAL_S, LagMonitor, check_alive, connect_or_stop
+from rerankq.kafka.health import HEALTH_INTERVAL_S, LagMonitor, connect_or_stop, retry_forever
 from rerankq.kafka.offsets import NEVER_COMMITTED, Commit
-from rerankq.kafka.partition import PartitionState
+from rerankq.kafka.partition import MAX_DEFERRED, Drain, PartitionState
 from rerankq.kafka.poison import Quarantine
-from rerankq.kafka.producer import retry_forever
 from rerankq.kafka.record_batches import open_request_consumer
 from rerankq.logs import log, log_throttled
 from rerankq_client.aiokafka_compat.clients import (
@@ -32,7 +30,7 @@ from rerankq_client.aiokafka_compat.clients import (
     request_rebalance,
 )
 from rerankq_client.aiokafka_compat.network import ClusterClient
-from rerankq_client.connection import describe_error, max_record_bytes
+from rerankq_client.connection import check_alive, describe_error, max_record_bytes
 
 CONSUMER_OPTIONS = {
     # A full worker simply does not poll, which must not cost it its place in the group.
@@ -50,8 +48,7 @@ LIVE_FETCH_WAIT_MS, BULK_FETCH_WAIT_MS = 100, 500
 FETCH_RETRY_S = 0.2
 COMMIT_INTERVAL_S = 1
 SKIP_GAPS_EVERY_S = 1
-# A partition that is being drained is searched no further than this for requests that cannot wait.
-MAX_LIVE_DEFERRED, MAX_BULK_DEFERRED = 1000, 1
+RANGE_TIMEOUT_S = 5
 
 
 class TopicConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
@@ -67,9 +64,9 @@ class TopicConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
         self.assignment = Assignment(self._committer, handler, limiter, quarantine, self._spawn)
         self._config = config
         self._limiter = limiter
-        self._quarantine = quarantine
         self._fetch_wait_ms = BULK_FETCH_WAIT_MS if handler.bulk else LIVE_FETCH_WAIT_MS
-        self._max_deferred = MAX_BULK_DEFERRED if handler.bulk else MAX_LIVE_DEFERRED
+        # Only a live partition is searched, during a drain, for requests that cannot wait.
+        self._max_deferred = 1 if handler.bulk else MAX_DEFERRED
         self._drain_s = config.worker.drain_ms / 1000
         self._assignor = StickyAssignor(lambda last: self.assignment.claim(last, is_leaving=self._is_leaving))
         self._consumer: AIOKafkaConsumer
@@ -79,11 +76,6 @@ class TopicConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
         self._resuming: asyncio.Task[None] | None = None
         self._is_leaving = False
         self._has_ended = False
-
-    @property
-    def is_recovering(self) -> bool:
-        """Whether any record that may have caused a crash is still unanswered."""
-        return any(state.is_recovering for state in self.assignment.partitions.values())
 
     async def run(self, start: asyncio.Event, stop: asyncio.Event) -> None:
         """Joins the group, answers records from `start` until `stop`, then drains, commits and leaves."""
@@ -132,11 +124,14 @@ class TopicConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
     async def _drain_all(self, polling: asyncio.Task[None]) -> None:
         self._is_leaving = True
         states = self.assignment.partitions.values()
-        drains = asyncio.gather(*(state.start_drain(self._drain_s).wait() for state in states))
-        await asyncio.wait([drains], timeout=BUSY_AFTER_S)
-        if not drains.done():
-            request_rebalance(self._consumer)  # The idle partitions need not wait for the busy ones.
-        await drains
+        drains = [state.start_drain(self._drain_s) for state in states]
+        drains.append(Drain(list(self.assignment.retired_tasks), time.monotonic() + self._drain_s))
+        draining = asyncio.gather(*(drain.wait() for drain in drains))
+        while not draining.done():
+            await asyncio.wait([draining], timeout=BUSY_AFTER_S)
+            # The idle partitions need not wait for the busy ones.
+            if not draining.done() and not self._assignor.claim.is_leaving:
+                request_rebalance(self._consumer)
         # Cancelling a poll can drop fetched records. They were never tracked, so they are not committed.
         polling.cancel()
         if started_meanwhile := [task for state in states for task in state.tasks]:
@@ -212,18 +207,23 @@ class TopicConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
     def _retire_deleted_partitions(self) -> None:
         if self._was_deleted and (states := self.assignment.partitions):
             unread = sum(max(state.end_offset - state.read_from, 0) for state in states.values())
-            log.warning("the topic was deleted", topic=self.topic, unread_requests=unread)
+            log.warning("the topic was deleted, or hidden", topic=self.topic, unread_requests=unread)
             self.assignment.retire(list(states))
 
     async def _move_into_range(self) -> None:
         """Handles partitions whose log no longer holds the offset that is to be read next."""
         await self._network.refresh()
-        states = dict(self.assignment.partitions)
-        starts = await self._consumer.beginning_offsets(list(states))
-        ends = await self._consumer.end_offsets(list(states))
-        if not self.assignment.is_active or self._was_recreated or states != self.assignment.partitions:
+        if self._was_deleted:
             return
-        for partition, state in states.items():
+        states = dict(self.assignment.partitions)
+        with_leaders = [partition for partition in states if self._network.has_leader(partition)]
+        async with asyncio.timeout(RANGE_TIMEOUT_S):
+            starts = await self._consumer.beginning_offsets(with_leaders)
+            ends = await self._consumer.end_offsets(with_leaders)
+        if not self.assignment.is_active or self._was_deleted or states != self.assignment.partitions:
+            return
+        for partition in with_leaders:
+            state = states[partition]
             where = {"topic": self.topic, "partition": partition.partition}
             if (removed := starts[partition] - state.read_from) > 0:
                 if state.was_ever_read:
@@ -259,7 +259,7 @@ class TopicConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
         try:
             return await poll(self._consumer, max_records, max_bytes, max_record_bytes(self._config))
         except OffsetOutOfRangeError:
-            with contextlib.suppress(KafkaError):
+            with contextlib.suppress(KafkaError, TimeoutError):
                 await self._move_into_range()
         except KafkaError as error:
             log_throttled(f"cannot read {self.topic}; retrying", describe_error(error))
@@ -275,7 +275,7 @@ class TopicConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
         while True:
             await asyncio.sleep(COMMIT_INTERVAL_S)
             await self._network.refresh()
-            if self.assignment.is_active and self._was_recreated:
+            if self._committer.is_open and self._was_recreated:
                 request_rebalance(self._consumer)
             await self._committer.commit()
 
@@ -294,8 +294,6 @@ class TopicConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
                 log_throttled(
                     f"cannot join the group {self._config.kafka.group_id}; retrying", describe_error(error)
                 )
-            for state in self.assignment.partitions.values():
-                state.poison.expire(state.offsets.next_offset, self._quarantine.last_trial_at)
             if self.assignment.is_active:
                 await self.lag_monitor.update(self._consumer, dict(self.assignment.partitions))
 

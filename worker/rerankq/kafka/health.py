@@ -1,25 +1,44 @@
-"""The state of a worker's link to Kafka: outages, dead clients, and lag."""
+"""The state of a worker's link to Kafka: retries, outages, dead clients, and lag."""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError
 
-from rerankq.concurrency import first_of
+from rerankq.concurrency import backoff_delays, first_of
 from rerankq.kafka.partition import PartitionState
 from rerankq.logs import log_throttled
-from rerankq_client.aiokafka_compat.clients import cause_of_death
 from rerankq_client.aiokafka_compat.network import ClusterClient
 from rerankq_client.connection import describe_error
-from rerankq_client.errors import BrokerError, BrokerOutageError
+from rerankq_client.errors import BrokerOutageError
 from rerankq_client.settings import KafkaConfig
 
 HEALTH_INTERVAL_S = 1
 LAG_TIMEOUT_S = 5
 UNREACHABLE = "Kafka is unreachable; waiting for it"
+FIRST_RETRY_S, MAX_RETRY_S = 0.1, 2
+# A failure that ends before the delay is this long, such as a change of leader, is not logged.
+QUIET_RETRY_S = 1
+
+T = TypeVar("T")
+
+
+async def retry_forever(action: str, attempt: Callable[[], Awaitable[T]]) -> T:
+    """Repeats a Kafka operation, with back-off, until it succeeds."""
+    delays = None
+    while True:
+        try:
+            return await attempt()
+        except (KafkaError, OSError) as error:
+            delays = delays or backoff_delays(FIRST_RETRY_S, MAX_RETRY_S)
+            delay_s = next(delays)
+            if delay_s >= QUIET_RETRY_S:
+                log_throttled(f"cannot {action}; retrying", describe_error(error))
+        await asyncio.sleep(delay_s)
 
 
 async def connect_or_stop(connect: Callable[[], Awaitable[object]], stop: asyncio.Event) -> bool:
@@ -40,12 +59,6 @@ async def connect_or_stop(connect: Callable[[], Awaitable[object]], stop: asynci
     finally:
         await asyncio.wait([connecting])
     return not stop.is_set()
-
-
-def check_alive(client: AIOKafkaConsumer | AIOKafkaProducer) -> None:
-    if cause := cause_of_death(client):
-        message = f"the Kafka client has failed, so the worker must be restarted: {describe_error(cause)}"
-        raise BrokerError(message) from cause
 
 
 class LagMonitor:

@@ -3,15 +3,46 @@
 import asyncio
 import math
 import time
+from collections import deque
 from dataclasses import dataclass
 
-from rerankq.kafka.arrivals import ArrivalTracker
 from rerankq.kafka.offsets import NEVER_COMMITTED, Commit, CommitMetadata, OffsetTracker
 from rerankq.kafka.poison import PoisonMessageDetector
 from rerankq_client.aiokafka_compat.network import TopicId
 
 # From the end of a drain until the next owner reads the partition, roughly.
 HANDOVER_S = 2
+# Each leaves a gap among the answered records, and a commit's metadata has room for only so many.
+MAX_DEFERRED = 250
+MAX_SIGHTINGS = 1000
+# Replication keeps a record out of sight for a moment after it is stamped.
+REPLICATION_S = 0.05
+
+
+class ArrivalTracker:
+    """Remembers when a partition's end was seen. A record at or beyond that end must have arrived later."""
+
+    def __init__(self, fetch_wait_s: float = 0) -> None:
+        self._fetch_wait_s = fetch_wait_s
+        self._sightings: deque[tuple[int, float]] = deque(maxlen=MAX_SIGHTINGS)
+
+    def observe_end_offset(self, end_offset: int) -> None:
+        if self._sightings and self._sightings[-1][0] == end_offset:
+            self._sightings.pop()
+        self._sightings.append((end_offset, time.time()))
+
+    def sent_at(self, offset: int, timestamp_ms: int | None) -> float:
+        """The record's timestamp as Unix time, unless that is impossibly early. Call in order of offsets."""
+        now, sightings = time.time(), self._sightings
+        stamped_at = timestamp_ms / 1000 if timestamp_ms and timestamp_ms > 0 else now
+        while len(sightings) > 1 and sightings[1][0] <= offset:
+            sightings.popleft()
+        if sightings:
+            end_offset, seen_at = sightings[0]
+            if end_offset <= offset and stamped_at < seen_at - REPLICATION_S:
+                # The next fetch was waiting for this long, and would have returned the record at once.
+                return min(seen_at + self._fetch_wait_s, now)
+        return stamped_at
 
 
 @dataclass(slots=True)
@@ -77,10 +108,6 @@ class PartitionState:
     def tasks(self) -> list[asyncio.Task[None]]:
         return [record.task for record in self.in_flight.values()]
 
-    @property
-    def is_recovering(self) -> bool:
-        return self.poison.is_recovering(self.offsets.first_unfinished)
-
     def observe_end_offset(self, end_offset: int) -> None:
         self.end_offset = end_offset
         self.poison.observe_end_offset(end_offset)
@@ -94,7 +121,9 @@ class PartitionState:
         """During a drain, a request is started only if it could not wait for the next owner."""
         if self.drain is None:
             return True
-        return seconds_to_deadline is not None and seconds_to_deadline < self.drain.seconds_left + HANDOVER_S
+        if seconds_to_deadline is None or len(self.deferred) >= MAX_DEFERRED:
+            return False
+        return seconds_to_deadline < self.drain.seconds_left + HANDOVER_S
 
     def skip_to(self, offset: int) -> None:
         """Passes offsets that hold no request. Call only when every record below `offset` has been read."""

@@ -3,30 +3,32 @@
 import asyncio
 import re
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self
 
 from aiokafka import AIOKafkaProducer, ConsumerRecord
-from aiokafka.errors import BrokerResponseError, KafkaError, MessageSizeTooLargeError
+from aiokafka.errors import BrokerResponseError, MessageSizeTooLargeError
 from cachetools import TTLCache
 
 from rerankq.codecs import Codec, codec_for
-from rerankq.concurrency import backoff_delays
+from rerankq.kafka.health import FIRST_RETRY_S, retry_forever
 from rerankq.logs import log_throttled
 from rerankq_client.aiokafka_compat.clients import InvalidRecordError
 from rerankq_client.aiokafka_compat.network import ClusterClient
-from rerankq_client.connection import describe_error, is_transient, send_record
+from rerankq_client.connection import is_transient, send_record
 from rerankq_client.headers import (
     ECHOED,
     ERROR_CODE,
     ERROR_MESSAGE,
+    NEST_IS_LAST,
     OMITTED,
-    PARTITION_BYTES,
     REPLY_PARTITION,
     REPLY_TOPICS,
     SOURCE,
     Headers,
+    is_from_nest,
+    read_partition,
 )
 from rerankq_client.messages import Failure, Result
 from rerankq_client.settings import TOPIC_NAME, KafkaConfig
@@ -36,26 +38,6 @@ REPLY_TOPIC_WAIT_S = 3
 REPLY_TOPIC_CACHE_S = 10
 NEEDS_KEYS_CACHE_S = 60
 MAX_ID_CHARACTERS = 1000
-
-FIRST_RETRY_S, MAX_RETRY_S = 0.1, 2
-# A failure that ends before the delay is this long, such as a change of leader, is not logged.
-QUIET_RETRY_S = 1
-
-T = TypeVar("T")
-
-
-async def retry_forever(action: str, attempt: Callable[[], Awaitable[T]]) -> T:
-    """Repeats a Kafka operation, with back-off, until it succeeds."""
-    delays = None
-    while True:
-        try:
-            return await attempt()
-        except (KafkaError, OSError) as error:
-            delays = delays or backoff_delays(FIRST_RETRY_S, MAX_RETRY_S)
-            delay_s = next(delays)
-            if delay_s >= QUIET_RETRY_S:
-                log_throttled(f"cannot {action}; retrying", describe_error(error))
-        await asyncio.sleep(delay_s)
 
 
 def source_of(record: ConsumerRecord) -> str:
@@ -82,11 +64,12 @@ class ReplyAddress:
         latest = dict(record.headers)
         topic = next((latest[name] for name in REPLY_TOPICS if latest.get(name)), None)
         partition = latest.get(REPLY_PARTITION) or b""
+        echoed = [(name, value) for name, value in record.headers if name in ECHOED]
         return cls(
             topic=topic.decode(errors="replace") if topic else None,
-            partition=int.from_bytes(partition) if len(partition) == PARTITION_BYTES else None,
+            partition=read_partition(partition),
             key=record.key,
-            headers=[(name, value) for name, value in record.headers if name in ECHOED],
+            headers=[*echoed, NEST_IS_LAST] if is_from_nest(partition) else echoed,
             codec=codec_for(record.value or b""),
             source=source_of(record),
         )
@@ -188,6 +171,8 @@ class ResultProducer:
             except InvalidRecordError:
                 if key is None:
                     self._needs_keys[topic] = True
+                else:
+                    log_throttled(f"{topic} refused a record, which is sent with another key", source)
         return await send_record(self._producer, topic, value, source.encode(), headers, partition)
 
 

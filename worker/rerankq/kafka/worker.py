@@ -12,20 +12,21 @@ from rerankq.config import Config
 from rerankq.kafka.backpressure import InFlightLimiter
 from rerankq.kafka.consumer import TopicConsumer
 from rerankq.kafka.handler import RecordHandler
-from rerankq.kafka.health import HEALTH_INTERVAL_S, UNREACHABLE, check_alive, connect_or_stop
+from rerankq.kafka.health import HEALTH_INTERVAL_S, UNREACHABLE, connect_or_stop
 from rerankq.kafka.poison import Quarantine
 from rerankq.kafka.producer import ResultProducer
 from rerankq.logs import log, log_throttled
 from rerankq.reranker import CompletedRequest, Ranker
 from rerankq_client.aiokafka_compat.network import ClusterClient
 from rerankq_client.connection import (
+    check_alive,
     describe_error,
     ensure_topics,
     open_admin,
     open_producer,
     sticky_partition,
 )
-from rerankq_client.errors import BrokerError
+from rerankq_client.errors import RerankqError
 
 # An operator who deletes a topic usually creates it again, with settings of their own.
 RECREATE_AFTER_S = 30
@@ -86,7 +87,7 @@ class Worker:
     async def _serve(self, ranker: Ranker, stop: asyncio.Event) -> None:
         config = self._config
         results = ResultProducer(self._producer, config.kafka)
-        quarantine = Quarantine(is_live_recovering=lambda: self._consumers[0].is_recovering)
+        quarantine = Quarantine(config.worker.max_crashes_alone)
         # Two consumers, so that a bulk backlog never delays a live fetch.
         self._consumers = []
         for bulk, limiter in ((False, self._live_limiter), (True, self._bulk_limiter)):
@@ -94,7 +95,7 @@ class Worker:
             self._consumers.append(TopicConsumer(config, handler, limiter, quarantine))
         async with asyncio.TaskGroup() as tasks:
             for consumer in self._consumers:
-                # Neither starts until both have joined, and so know of any crash.
+                # Neither starts until both have joined, since each join holds back the other's results.
                 tasks.create_task(consumer.run(self.ready, stop))
             watching = [tasks.create_task(self._announce()), tasks.create_task(self._watch())]
             await stop.wait()
@@ -111,7 +112,7 @@ class Worker:
     async def _watch(self) -> None:
         """Says when Kafka is unreachable or a topic is missing, and creates a topic that stays missing."""
         network = ClusterClient.of(self._producer)
-        was_down, whole_at = False, time.monotonic()
+        was_down, all_seen_at = False, time.monotonic()
         while True:
             await asyncio.sleep(HEALTH_INTERVAL_S)
             check_alive(self._producer)
@@ -121,14 +122,14 @@ class Worker:
                 log.info("Kafka is reachable again")
             was_down = network.outage is not None
             if not (missing := self._missing_topics()) or was_down:
-                whole_at = time.monotonic()
+                all_seen_at = time.monotonic()
                 continue
             log_throttled("a topic is missing, or the worker may not see it", ", ".join(missing))
-            if time.monotonic() - whole_at > RECREATE_AFTER_S:
-                whole_at = time.monotonic()
+            if time.monotonic() - all_seen_at > RECREATE_AFTER_S:
+                all_seen_at = time.monotonic()
                 try:
                     await self.create_topics()
-                except BrokerError as error:
+                except RerankqError as error:
                     log_throttled("cannot create a missing topic", describe_error(error))
 
     def _missing_topics(self) -> list[str]:
