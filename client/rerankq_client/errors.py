@@ -1,9 +1,10 @@
 """The errors that a user can act on, and helpers that word them. Commands print each as one line."""
 
 import contextlib
+import difflib
 import shlex
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any
 
@@ -43,6 +44,12 @@ def describe_problem(problem: Mapping[str, Any]) -> str:
     cause: str = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
     cause = cause.removeprefix("Value error, ")
     return f"{field}: {cause}" if field else cause
+
+
+def did_you_mean(name: str, known: Iterable[str], prefix: str = "") -> str | None:
+    """The question that offers the known name that is closest to a misspelt one, if any is close."""
+    closest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.55)
+    return f"did you mean {prefix + closest[0]!r}?" if closest else None
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs only when it runs, so that `--help` is quick."""
 
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,7 @@ import typer
 from rerankq.cli import offline
 from rerankq.cli.options import AsJson, ConfigFile, ModelName, RequestFile, Servers
 from rerankq_client.errors import ConfigError, RerankqError
+from rerankq_client.variables import FLAG_VARIABLES, PREFIX, is_service_variable
 
 app = typer.Typer(
     help="Rerank search results from Kafka.",
@@ -17,6 +19,26 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"rerankq {version('rerankq')}")
+        raise typer.Exit
+
+
+@app.callback()
+def before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    # For a Service named rerankq-http, Kubernetes sets RERANKQ_HTTP_PORT to tcp://address:port.
+    for name in (PREFIX + flag for flag in FLAG_VARIABLES):
+        if name in os.environ and is_service_variable(name):
+            del os.environ[name]
 
 
 @app.command()
