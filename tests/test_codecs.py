@@ -1,11 +1,13 @@
+import json
+
 import orjson
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rerankq import Request, Result
-from rerankq.codecs import decode
-from rerankq_client.messages import build_request, document_text
+from rerankq.codecs import MAX_TEXT_VALUES, decode
+from rerankq_client.messages import build_request
 from rerankq_client.settings import Limits
 
 BASE = {"query": "q", "documents": ["a"]}
@@ -58,20 +60,22 @@ def test_huge_integers_come_back_exactly():
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"deadline": 5}, "unknown field 'deadline': check its spelling, or put your own data in 'metadata'"),
+        ({"tenant": 5}, "unknown field 'tenant': check its spelling, or put your own data in 'metadata'"),
+        ({"deadline": 5}, "unknown field 'deadline': did you mean 'deadline_ms'?"),
+        ({"TopN": 5}, "did you mean 'top_n'?"),
+        ({"documents": None, "docuemnts": ["a"]}, "did you mean 'documents'?"),
+        ({"rank_field": ["a"]}, "did you mean 'rank_fields'?"),
         (dict.fromkeys(map(str, range(200))), "204 fields: put your own data in 'metadata'"),
         ({"deadline": None}, "unknown field 'deadline'"),
         ({"top_n": 2, "top_k": 3}, "'top_n' and 'top_k' mean the same field, but disagree"),
-        (
-            {"documents": ["a", {"content": "b", "id": 1}]},
-            "documents[1] has no 'text' key; its keys are ['content', 'id']",
-        ),
-        ({"documents": [3]}, "documents[0]: Input should be a string or an object"),
-        ({"documents": [{"text": 3}]}, "documents[0].text: Input should be a valid string"),
-        (
-            {"documents": [{"text": "a", "id": 1.5}]},
-            "documents[0].id: Input should be a string or an integer",
-        ),
+        ({"documents": [None, {"id": 1}, {"body": "b"}]}, "their keys are ['id', 'body']: name those"),
+        ({"documents": [{"_id": 1, "_source": {"body": "b"}}]}, "their keys are ['body', '_id', '_source']"),
+        ({"documents": [{"title": "t", "abstract": "b"}]}, "no document has a text field"),
+        ({"documents": [{"text": "a"}], "rank_fields": ["body"]}, "rank_fields; their keys are ['text']"),
+        ({"documents": [3]}, "no document is a string, or an object with a text field"),
+        ({"top_n": 1.5}, "top_n: Input should be a valid integer"),
+        ({"top_n": "two"}, "top_n: should be a whole number, 0 or more"),
+        ({"min_score": "nan"}, "min_score: should be a number from 0 to 1"),
         ({"documents": "abc"}, "documents: Input should be a valid list"),
         ({"documents": None}, "documents: Field required"),
         ({"query": " \n"}, "query: is empty"),
@@ -93,7 +97,7 @@ def test_an_invalid_request_names_its_cause_and_keeps_its_identity(fields, messa
     assert message in result.error.message
 
 
-@pytest.mark.parametrize("raw", [b"", b"{", b"\xff\xfe", b'{"id":"\\ud800"}', b"[NaN]"])
+@pytest.mark.parametrize("raw", [b"", b"{", b"\xff\xfe", b'{"id":"\\ud800', b"[NaN]"])
 def test_invalid_json(raw):
     result = decode(raw, "t:0:7", Limits())
     assert (result.error.code, result.id) == ("invalid_json", "t:0:7")
@@ -102,12 +106,8 @@ def test_invalid_json(raw):
 @pytest.mark.parametrize(
     ("field", "message"),
     [
-        (
-            rb'"query":"cut \ud83d"',
-            "query: has a lone surrogate, or bytes that are not UTF-8, at character 4",
-        ),
-        (b'"documents":["a",{"text":"caf\xe9"}]', "documents[1].text: has a lone surrogate, or bytes"),
-        (rb'"documents":[{"\udc00":1}]', r"documents[0].'\udc00': is a key that is not valid Unicode"),
+        (b'"documents":["\\ud83d",{"text":"caf\xe9"}]', "documents[1].text: has bytes that are not UTF-8"),
+        (b'"documents":[{"\xff":1}]', r"documents[0].'\udcff': is a key that is not valid Unicode"),
         (b'"min_score":NaN', "min_score: is NaN or infinite"),
         (b'"documents":[{"text":"a","bm25":-Infinity}]', "documents[0].bm25: is NaN or infinite"),
     ],
@@ -123,6 +123,7 @@ def test_a_value_that_json_forbids_is_located_and_the_identity_kept(field, messa
     [
         ({"query": "q" * 2000}, "max_message_bytes"),
         ({"documents": ["a"] * 4}, "max_documents"),
+        ({"documents": None, "texts": ["a"] * 4}, "max_documents"),
         ({"metadata": nested(64)}, "max_json_depth"),
         ({"metadata": nested(240)}, "max_json_depth"),
         ({"query": "\\", "metadata": [{}] * 300}, "max_json_containers"),
@@ -147,9 +148,33 @@ def test_the_earlier_deadline_wins():
     assert decoded(deadline_ms=500, deadline_at="1970-01-01T00:01:42Z").seconds_allowed(100) == 0.5
 
 
-def test_the_title_is_read_before_the_text():
-    assert document_text({"title": "Keys", "text": "Rotate them."}) == "Keys Rotate them."
-    assert document_text({"title": "Keys", "text": None}) == "Keys"
+def test_numbers_may_be_text_or_have_a_decimal_point():
+    request = decoded(id=7.0, top_n=2.0, max_tokens_per_doc="64.0", deadline_ms="600", min_score="1e-05")
+    expected = Request(id=7, **BASE, top_n=2, max_tokens_per_doc=64, deadline_ms=600, min_score=0.00001)
+    assert request.to_json() == expected.to_json()
+
+
+HALVES = st.lists(st.sampled_from(["\ud83d", "\ude00", "😀", "\\", "ud83d", "é", '"'])).map("".join)
+
+
+@given(HALVES)
+def test_half_an_emoji_in_any_string_becomes_one_replacement_character(text):
+    def fields(text):
+        documents = [text, {"id": text, "text": text, text: [text]}]
+        return {"id": text, "query": f"q{text}", "documents": documents, "metadata": {text: text}}
+
+    raw = json.dumps(fields(text)).encode()
+    text = json.loads(raw)["id"]  # Two halves that meet are one emoji.
+    expected = fields("".join("\ufffd" if "\ud800" <= each <= "\udfff" else each for each in text))
+    for request in (decode(raw, 1, Limits()), build_request(**fields(text)), Request(**fields(text))):
+        assert orjson.loads(request.to_json()) == expected
+
+
+def test_text_in_too_many_values_is_refused_but_an_unread_embedding_is_not():
+    numbers = [0] * (MAX_TEXT_VALUES + 1)
+    assert decoded(documents=[{"text": numbers}]).error.code == "too_large"
+    assert decoded(documents=[{"a": {"b": numbers}}], rank_fields=["a"]).error.code == "too_large"
+    assert isinstance(decoded(documents=[{"text": ["a"], "embedding": numbers}]), Request)
 
 
 def test_a_python_caller_cannot_pass_a_string_as_the_documents():

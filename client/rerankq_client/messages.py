@@ -1,23 +1,31 @@
 """The public message contract. The files in schemas/ are generated from it."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NotRequired, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AwareDatetime,
     BaseModel,
     ConfigDict,
-    Discriminator,
     Field,
     GetPydanticSchema,
-    Tag,
+    ValidationInfo,
     field_validator,
     model_validator,
-    with_config,
 )
 from pydantic.alias_generators import to_camel
 from pydantic_core import core_schema
-from typing_extensions import TypedDict
+
+from rerankq_client.documents import document_id, missing_text_problem, title_and_text
+from rerankq_client.errors import did_you_mean
+from rerankq_client.values import (
+    Count,
+    Milliseconds,
+    PositiveCount,
+    Threshold,
+    replace_surrogates,
+    whole_float_as_int,
+)
 
 Status = Literal["ok", "partial", "fallback", "error"]
 Reason = Literal["deadline", "model_error", "unsupported_language", "timeout"]
@@ -33,48 +41,17 @@ _ID_SCHEMA = core_schema.union_schema(
 Id = Annotated[str | int, GetPydanticSchema(lambda *_: _ID_SCHEMA)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Span = Annotated[list[int], Field(min_length=2, max_length=2)]
+FieldPath = Annotated[str, Field(min_length=1, max_length=256)]
+Document = Any
+"""A string, or an object with a text field. Since one odd document fails no request, it may be any JSON."""
 
-
-@with_config(ConfigDict(extra="allow", strict=True))
-class DocumentObject(TypedDict):
-    """A candidate with an identity. `title` is scored in front of `text`; other keys are carried along."""
-
-    text: str | None
-    title: NotRequired[str | None]
-    id: NotRequired[Id | None]
-    version: NotRequired[Id | None]
-
-
-def _document_form(document: object) -> str | None:
-    if isinstance(document, dict):
-        return "object"
-    return "string" if isinstance(document, str | None) else None
-
-
-Document = Annotated[
-    Annotated[str | None, Tag("string")] | Annotated[DocumentObject, Tag("object")],
-    Discriminator(
-        _document_form,
-        custom_error_type="document_type",
-        custom_error_message="Input should be a string or an object with a 'text' key",
-    ),
-]
-
-
-def document_id(document: Document) -> Id | None:
-    return document.get("id") if isinstance(document, dict) else None
+VALID_UNICODE = object()
+"""The validation context for fields that were decoded from UTF-8, and need no search for lone surrogates."""
 
 
 def document_text(document: Document) -> str:
-    """What a model reads. Empty where there is nothing to read."""
-    title, text = (
-        (document.get("title"), document["text"]) if isinstance(document, dict) else (None, document)
-    )
-    if not text or text.isspace():
-        text = ""
-    if not title or title.isspace():
-        return text
-    return f"{title} {text}" if text else title
+    """As `Request.text_of`, for a document that is in no request."""
+    return " ".join(filter(None, title_and_text(document)))
 
 
 class Request(BaseModel):
@@ -90,42 +67,73 @@ class Request(BaseModel):
     """What the documents are ranked for."""
     documents: list[Document]
     """The candidates, in first-stage order."""
-    top_n: Annotated[int, Field(ge=0)] | None = None
+    top_n: Count | None = None
     """How many results to return. 0 means all."""
     pipeline: str = "default"
     """The name of a pipeline in the worker's configuration."""
-    deadline_ms: Annotated[float, Field(ge=-1e15, le=1e15)] | None = None
+    model: str | None = None
+    """Picks a pipeline by its name or its model's, unless `pipeline` is given. It never loads a model."""
+    rank_fields: Annotated[list[FieldPath], Field(max_length=64)] | None = None
+    """The fields of each document object to read, in order. A path such as `author.name` reaches inside."""
+    deadline_ms: Milliseconds | None = None
     """The time allowed, counted from the record's Kafka timestamp."""
     deadline_at: Annotated[AwareDatetime, Field(strict=False)] | None = None
     """An RFC 3339 time by which to answer. The earlier of the two deadlines wins."""
-    min_score: Fraction | None = None
+    min_score: Threshold | None = None
     """Drop candidates that score below this."""
-    min_score_ratio: Fraction | None = None
+    min_score_ratio: Threshold | None = None
     """Drop candidates that score below this share of the best score."""
     instruction: str | None = None
     """Guidance for models that take it, added to the stage's hint."""
-    max_tokens_per_doc: Annotated[int, Field(ge=1)] | None = None
+    max_tokens_per_doc: PositiveCount | None = None
     """The most tokens of each document that a model reads. It cannot raise a stage's own limit."""
+    max_chunks_per_doc: PositiveCount | None = None
+    """The most chunks of each document that a model reads. It cannot raise a stage's own limit."""
     return_documents: bool = False
     """Give each result its document, as sent."""
     metadata: Any = None
     """Any JSON. Comes back as sent."""
 
+    # The options of other rerank APIs. One that asks for what rerankq does not do gives a warning.
+    truncate: bool = True
+    """TEI's and Voyage's. Long text is cut even if this is false, with the warning `truncate_ignored`."""
+    truncation_direction: Literal["Right", "right", "Left", "left"] = "Right"
+    """TEI's. If this is left and text is cut, the warning is `truncation_direction_ignored`."""
+    raw_scores: bool = False
+    """TEI's. Scores are in [0, 1] even if this is true, with the warning `raw_scores_ignored`."""
+    return_embeddings: bool = False
+    """Jina's. True gives the warning `return_embeddings_ignored`."""
+    relevant_spans: dict[str, Any] | None = None
+    """Cohere's. Unless its mode is disabled, it gives the warning `relevant_spans_ignored`."""
+    priority: Count | None = None
+    """Cohere's. It has no effect: work is ordered by its deadline."""
+
     @model_validator(mode="before")
     @classmethod
-    def _accept_other_spellings(cls, sent: Any) -> Any:
+    def _accept_other_spellings(cls, sent: Any, info: ValidationInfo) -> Any:
         if not isinstance(sent, dict):
             return sent
+        if info.context is not VALID_UNICODE:
+            sent = replace_surrogates(sent)
         fields: dict[str, Any] = {}
-        spelt_as: dict[str, str] = {}
         for spelling, value in sent.items():
-            name = SPELLINGS.get(spelling) or spelling
-            if value is None and name in cls.model_fields:
+            if (name := _FIELD_NAMES.get(spelling)) is None:
+                raise ValueError(_unknown_field(str(spelling)[:80]))
+            if value is None:
                 continue
             if name in fields and fields[name] != value:
-                raise ValueError(f"'{spelt_as[name]}' and '{spelling}' mean the same field, but disagree")
-            fields[name], spelt_as[name] = value, spelling
+                first = next(each for each in sent if _FIELD_NAMES[each] == name and sent[each] is not None)
+                raise ValueError(f"'{first}' and '{spelling}' mean the same field, but disagree")
+            fields[name] = value
+        if isinstance(fields.get("id"), float):
+            fields["id"] = whole_float_as_int(fields["id"])
         return fields
+
+    @model_validator(mode="after")
+    def _require_a_text_field(self) -> Self:
+        if problem := missing_text_problem(self.documents, self.rank_fields):
+            raise ValueError(problem)
+        return self
 
     @field_validator("query")
     @classmethod
@@ -142,12 +150,18 @@ class Request(BaseModel):
             raise ValueError("should be an RFC 3339 time, such as 2030-01-31T12:00:00Z")
         return sent
 
+    @property
+    def names_pipeline(self) -> bool:
+        """Whether `pipeline` was given, and so overrides `model`."""
+        return "pipeline" in self.model_fields_set
+
     def title_and_text(self, document: Document) -> tuple[str, str]:
         """What a model reads of one of the documents. Each part is empty where there is nothing to read."""
-        title, text = (
-            (document.get("title"), document["text"]) if isinstance(document, dict) else (None, document)
-        )
-        return "" if not title or title.isspace() else title, "" if not text or text.isspace() else text
+        return title_and_text(document, self.rank_fields)
+
+    def text_of(self, document: Document) -> str:
+        """The title and the text, as one string."""
+        return " ".join(filter(None, self.title_and_text(document)))
 
     def seconds_allowed(self, sent_at: float) -> float | None:
         """The time from `sent_at` (Unix time) to the earlier of the two deadlines, if there is one."""
@@ -157,16 +171,32 @@ class Request(BaseModel):
         return min(allowed, default=None)
 
     def to_json(self) -> bytes:
+        # Beside a `model`, even the default pipeline means something.
+        if self.model and self.names_pipeline:
+            return self.__pydantic_serializer__.to_json(self, exclude_unset=True)
         return self.__pydantic_serializer__.to_json(self, exclude_defaults=True)
 
 
-SPELLINGS = {to_camel(name): name for name in Request.model_fields if "_" in name} | {
+_SYNONYMS = {
     "candidates": "documents",
+    "texts": "documents",
     "top_k": "top_n",
-    "topK": "top_n",
     "hint": "instruction",
+    "max_doc_length": "max_tokens_per_doc",
+    "return_text": "return_documents",
+    "truncation": "truncate",
 }
+_SNAKE_CASE_NAMES = {name: name for name in Request.model_fields} | _SYNONYMS
+_FIELD_NAMES = _SNAKE_CASE_NAMES | {to_camel(spelling): name for spelling, name in _SNAKE_CASE_NAMES.items()}
+SPELLINGS = {spelling: name for spelling, name in _FIELD_NAMES.items() if spelling != name}
 """The other accepted names of a request's fields."""
+DOCUMENTS_SPELLINGS = [spelling for spelling, name in _FIELD_NAMES.items() if name == "documents"]
+
+
+def _unknown_field(name: str) -> str:
+    if question := did_you_mean(name.lower(), _SNAKE_CASE_NAMES):
+        return f"unknown field {name!r}: {question} Your own data goes in 'metadata'"
+    return f"unknown field {name!r}: check its spelling, or put your own data in 'metadata'"
 
 
 class _ResultPart(BaseModel):
@@ -306,7 +336,7 @@ class Result(_ResultPart):
     def unranked(cls, request: Request, reason: Reason, waited_s: float) -> Self:
         """The first-stage order, for a caller who can wait no longer."""
         documents = request.documents
-        order = sorted(range(len(documents)), key=lambda index: not document_text(documents[index]))
+        order = sorted(range(len(documents)), key=lambda index: not request.text_of(documents[index]))
         return cls.answering(
             request,
             "fallback",
@@ -334,7 +364,7 @@ def too_many_documents(count: int, limit: int) -> str | None:
     )
 
 
-def build_request(query: str, documents: Sequence[str | dict[str, Any] | None], **options: Any) -> Request:
+def build_request(query: str, documents: Sequence[Document], **options: Any) -> Request:
     """A request from a Python call's arguments. Raises `ValueError` for ones that break the contract."""
     # A lone string is a sequence too, and must not be ranked letter by letter.
     listed = documents if isinstance(documents, str | dict) else list(documents)

@@ -7,16 +7,19 @@ whichever codec made it.
 import gc
 import json
 import math
-import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, Protocol
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails, from_json, to_json
+from pydantic_core import from_json, to_json
 
+from rerankq_client.documents import scalars, title_and_text_values
 from rerankq_client.errors import describe_problem
 from rerankq_client.messages import (
+    DOCUMENTS_SPELLINGS,
+    VALID_UNICODE,
     ErrorCode,
     Failure,
     Id,
@@ -26,6 +29,7 @@ from rerankq_client.messages import (
     too_many_documents,
 )
 from rerankq_client.settings import Limits
+from rerankq_client.values import SURROGATE, replace_surrogate_escapes
 
 MAX_PROBLEMS_NAMED = 3
 MAX_ERROR_CHARACTERS = 1000
@@ -33,8 +37,10 @@ MAX_ERROR_CHARACTERS = 1000
 MAX_FIELDS = 100
 # The search for an invalid value runs Python code for each value, and must not hold up other requests.
 MAX_VALUES_SEARCHED = 250_000
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
+# So does joining lists into a document's text.
+MAX_TEXT_VALUES = 250_000
+# Half an emoji is looked for only once parsing has failed, unless a second parse would take long.
+MAX_BYTES_PARSED_TWICE = 4 * 2**20
 
 Fields = dict[str, Any]
 
@@ -53,7 +59,7 @@ class Codec(Protocol):
     def recognizes(self, raw: bytes) -> bool: ...
 
     def decode(self, raw: bytes, limits: Limits) -> Fields:
-        """Raises `UnusableMessageError`."""
+        """Gives strings with no lone surrogate. Raises `UnusableMessageError`."""
 
     def encode(self, result: Result) -> bytes: ...
 
@@ -71,14 +77,7 @@ class JsonCodec:
         if _has_more_containers(raw, limits.max_json_containers):
             limit = f"limits.max_json_containers, {limits.max_json_containers:,}"
             raise UnusableMessageError("too_large", f"the JSON has more arrays and objects than {limit}")
-        try:
-            # Not orjson, which would round integers past 64 bits in ids and metadata.
-            fields = from_json(raw, allow_inf_nan=False, cache_strings="keys")
-        except ValueError as error:
-            if str(error).startswith("recursion limit"):
-                raise _too_deep(limits, {}) from None
-            _refuse_invalid_values(raw)
-            raise UnusableMessageError("invalid_json", f"not valid UTF-8 JSON: {error}") from None
+        fields = _parse(replace_surrogate_escapes(raw) if len(raw) > MAX_BYTES_PARSED_TWICE else raw, limits)
         if not isinstance(fields, dict):
             raise UnusableMessageError(
                 "invalid_request", "a request is a JSON object with 'query' and 'documents'"
@@ -87,6 +86,20 @@ class JsonCodec:
 
     def encode(self, result: Result) -> bytes:
         return result.to_json()
+
+
+def _parse(raw: bytes, limits: Limits) -> Any:
+    try:
+        # Not orjson, which would round integers past 64 bits in ids and metadata.
+        return from_json(raw, allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        cause = str(error)
+    if cause.startswith("recursion limit"):
+        raise _too_deep(limits, {})
+    if (repaired := replace_surrogate_escapes(raw)) is not raw:
+        return _parse(repaired, limits)
+    _refuse_invalid_values(raw)
+    raise UnusableMessageError("invalid_json", f"not valid UTF-8 JSON: {cause}")
 
 
 CODECS: list[Codec] = [JsonCodec()]
@@ -101,7 +114,12 @@ def decode(raw: bytes, default_id: Id, limits: Limits) -> Request | Result:
     try:
         if problem := too_many_bytes(len(raw), limits.max_message_bytes):
             raise UnusableMessageError("too_large", problem)
-        return validate(codec_for(raw).decode(raw, limits), default_id, limits)
+        fields = codec_for(raw).decode(raw, limits)
+        request = validate(fields, default_id, limits)
+        if len(raw) > 2 * MAX_TEXT_VALUES and _has_more_text_values(request, MAX_TEXT_VALUES):
+            message = f"the documents' text is in over {MAX_TEXT_VALUES:,} values: join them into strings"
+            raise UnusableMessageError("too_large", message, fields)
+        return request
     except UnusableMessageError as error:
         id_, metadata = error.fields.get("id"), error.fields.get("metadata")
         return Result.of(
@@ -117,7 +135,7 @@ def validate(fields: Fields, default_id: Id, limits: Limits) -> Request:
     if len(fields) > MAX_FIELDS:
         message = f"{len(fields):,} fields: put your own data in 'metadata'"
         raise UnusableMessageError("invalid_request", message, fields)
-    for documents in (fields.get("documents"), fields.get("candidates")):
+    for documents in map(fields.get, DOCUMENTS_SPELLINGS):
         count = len(documents) if isinstance(documents, list) else 0
         if problem := too_many_documents(count, limits.max_documents):
             raise UnusableMessageError("too_large", problem, fields)
@@ -126,27 +144,15 @@ def validate(fields: Fields, default_id: Id, limits: Limits) -> Request:
     if fields.get("id") is None:
         fields["id"] = default_id
     try:
-        request = Request.model_validate(fields)
+        request = Request.model_validate(fields, context=VALID_UNICODE)
     except ValidationError as error:
-        problems = error.errors(include_url=False)[:MAX_PROBLEMS_NAMED]
-        raise UnusableMessageError("invalid_request", "; ".join(map(_explain, problems)), fields) from None
+        problems = map(describe_problem, error.errors(include_url=False)[:MAX_PROBLEMS_NAMED])
+        raise UnusableMessageError("invalid_request", "; ".join(problems), fields) from None
     # A number such as 1e999 is read as infinity, and would come back as null.
     echoed = [request.metadata, request.documents if request.return_documents else None]
     if b"Infinity" in to_json(echoed):
         _refuse_invalid_values(to_json(fields))
     return request
-
-
-def _explain(problem: ErrorDetails) -> str:
-    match problem["type"], problem["loc"]:
-        case "extra_forbidden", (name,):
-            return f"unknown field {str(name)[:80]!r}: check its spelling, or put your own data in 'metadata'"
-        case "missing", ("documents", index, _, "text"):
-            return f"documents[{index}] has no 'text' key; its keys are {list(problem['input'])[:20]}"
-        case _, ("documents", index, *inside):
-            # The first name inside a document is that of its form, string or object.
-            return describe_problem({**problem, "loc": (f"documents[{index}]", *inside[1:])})
-    return describe_problem(problem)
 
 
 # Limits
@@ -172,20 +178,32 @@ def _has_more_containers(raw: bytes, most: int) -> bool:
     return has_more_brackets(outside_strings)
 
 
+def _has_more_text_values(request: Request, most: int) -> bool:
+    """Counts only the values that are in lists and objects."""
+    parts = (
+        part
+        for document in request.documents
+        if not isinstance(document, str)
+        for part in title_and_text_values(document, request.rank_fields)
+        if isinstance(part, list | dict)
+    )
+    return any(True for _ in islice(scalars(list(parts)), most, None))
+
+
 def _is_deeper(container: dict[str, Any] | list[Any], depth: int) -> bool:
     level: list[Any] = [container]
     while level and depth:
         # Every child of a level's lists and dicts, with no Python code run for each.
         level = gc.get_referents(*level)
         depth -= 1
-    return any(isinstance(node, dict | list) for node in level)
+    return bool(level) and any(isinstance(node, dict | list) for node in level)
 
 
 # Values that JSON does not allow
 
 
 def _refuse_invalid_values(raw: bytes) -> None:
-    """Raises for well-formed JSON that holds NaN, infinity or invalid Unicode, naming the field."""
+    """Raises for well-formed JSON that holds NaN, infinity or stray bytes, naming the field."""
     if raw.count(b",") > MAX_VALUES_SEARCHED:
         return
     try:
@@ -205,14 +223,14 @@ def _invalid_values(value: object) -> Iterator[str]:
     """Yields the path from `value` to each, and what is wrong with it."""
     if isinstance(value, dict):
         for key, child in value.items():
-            if _SURROGATE.search(key):
+            if SURROGATE.search(key):
                 yield f".{key[:80]!a}: is a key that is not valid Unicode"
             else:
                 yield from (f".{key[:80]}{problem}" for problem in _invalid_values(child))
     elif isinstance(value, list):
         for index, child in enumerate(value):
             yield from (f"[{index}]{problem}" for problem in _invalid_values(child))
-    elif isinstance(value, str) and (found := _SURROGATE.search(value)):
-        yield f": has a lone surrogate, or bytes that are not UTF-8, at character {found.start()}"
+    elif isinstance(value, str) and (found := SURROGATE.search(value)):
+        yield f": has bytes that are not UTF-8 at character {found.start()}"
     elif isinstance(value, float) and not math.isfinite(value):
         yield ": is NaN or infinite, which JSON does not allow"

@@ -14,7 +14,7 @@ from typing import IO
 
 from rerankq.codecs import decode
 from rerankq_client.errors import RerankqError
-from rerankq_client.messages import Request, Result
+from rerankq_client.messages import DOCUMENTS_SPELLINGS, Request, Result
 from rerankq_client.settings import Limits
 
 # Each syntax error in an array or a pretty-printed file takes time in proportion to the file.
@@ -120,6 +120,6 @@ def _next_request(text: str, start: int, error_at: int) -> int:
                 return found.start()  # It has a syntax error of its own.
             position = found.start() + 1
         else:
-            if "query" in fields and fields.keys() & {"documents", "candidates"}:
+            if "query" in fields and not fields.keys().isdisjoint(DOCUMENTS_SPELLINGS):
                 return found.start()
     return len(text)

@@ -36,11 +36,13 @@ from rerankq.ranking.types import (
     RankingMethod,
     UnavailableMethod,
 )
+from rerankq.routing import find_pipeline, pipelines_for_model, unknown_pipeline_message
 from rerankq.scheduler.scheduler import SchedulerPool
 from rerankq.scheduler.types import BatchReport
+from rerankq_client.documents import absent_fields
 from rerankq_client.errors import RerankqError, needing_extra
 from rerankq_client.headers import Headers
-from rerankq_client.messages import Request, Result, build_request, too_many_documents
+from rerankq_client.messages import Document, Request, Result, build_request, too_many_documents
 
 if TYPE_CHECKING:
     from rerankq.engines.registry import EngineFactory
@@ -136,9 +138,7 @@ class Reranker:
         finally:
             devices.cancel()
 
-    async def rerank(
-        self, query: str, documents: Sequence[str | dict[str, Any] | None], **options: Any
-    ) -> Result:
+    async def rerank(self, query: str, documents: Sequence[Document], **options: Any) -> Result:
         """Ranks `documents`. The options are a request's other fields, such as `top_n` and `deadline_ms`."""
         return await self.submit(build_request(query, documents, **options))
 
@@ -152,18 +152,18 @@ class Reranker:
         """
         if not self.pipelines:
             raise RuntimeError("use a Reranker inside `async with`, which loads its models")
-        if (pipeline := self.pipelines.get(request.pipeline)) is None:
-            message = (
-                f"there is no pipeline {request.pipeline[:80]!r}; the pipelines are {list(self.pipelines)}"
+        if (name := find_pipeline(self.config, request)) is None:
+            return Result.refusing(
+                request, "unknown_pipeline", unknown_pipeline_message(self.config, request)
             )
-            return Result.refusing(request, "unknown_pipeline", message)
+        if name != request.pipeline:
+            request = request.model_copy(update={"pipeline": name})
         if problem := too_many_documents(len(request.documents), self.config.limits.max_documents):
             return Result.refusing(request, "too_large", problem)
         logged_as = request_id.set(request.id)
         try:
-            result = await pipeline.rank(
-                request, _priority(request, pipeline.config, sent_at, bulk, margin_ms)
-            )
+            priority = _priority(request, self.pipelines[name].config, sent_at, bulk, margin_ms)
+            result = await self._rank(request, priority)
         except Exception as error:
             log.error("ranking failed", error=without_message(error))
             result = Result.refusing(
@@ -195,6 +195,31 @@ class Reranker:
 
         await for_each(range(len(queries)), score_row, ARROW_ROWS_IN_FLIGHT)
         return pa.array(scores, type=pa.list_(pa.float64()))
+
+    async def _rank(self, request: Request, priority: Priority) -> Result:
+        """Runs the request's pipeline, and warns of each option that was not followed."""
+        pipeline, top_n = self.pipelines[request.pipeline], request.top_n or None
+        cuts_left = request.truncation_direction.lower() == "left"
+        if request.truncate and not cuts_left:
+            result, is_cut = await pipeline.rank(request, priority), False
+        else:
+            # A document may miss the top because it was cut.
+            result = await pipeline.rank(request.model_copy(update={"top_n": None}), priority)
+            is_cut = "query_truncated" in result.warnings or any(each.truncated for each in result.results)
+            result.results = result.results[:top_n]
+        model, rank_fields, spans = request.model, request.rank_fields, request.relevant_spans
+        warnings = {
+            "model_ignored": model and request.pipeline not in pipelines_for_model(self.config, model),
+            "rank_field_missing": rank_fields and absent_fields(request.documents, rank_fields),
+            "raw_scores_ignored": request.raw_scores,
+            "relevant_spans_ignored": spans and spans.get("mode") != "disabled",
+            "return_embeddings_ignored": request.return_embeddings,
+            "truncate_ignored": is_cut and not request.truncate,
+            "truncation_direction_ignored": is_cut and cuts_left,
+        }
+        if any(warnings.values()):
+            result.warnings = sorted([*result.warnings, *filter(warnings.get, warnings)])
+        return result
 
     async def _start_model(self, binding: "ModelBinding", resources: AsyncExitStack) -> None:
         try:
@@ -243,6 +268,12 @@ def effective_deadline_s(
     if allowed_s is None and pipeline.deadline_ms is not None and not bulk:
         return pipeline.deadline_ms / 1000
     return allowed_s
+
+
+def seconds_allowed(config: Config, request: Request, sent_at: float, *, bulk: bool) -> float | None:
+    """As `effective_deadline_s`, in the request's pipeline. 0 if it has none, and so is refused at once."""
+    name = find_pipeline(config, request)
+    return 0 if name is None else effective_deadline_s(request, config.pipelines[name], sent_at, bulk=bulk)
 
 
 def _priority(

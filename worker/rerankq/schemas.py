@@ -8,11 +8,17 @@ from typing import Any
 import orjson
 
 from rerankq_client import headers
-from rerankq_client.messages import SPELLINGS, Request, Result
+from rerankq_client.documents import TEXT_FIELDS, WRAPPERS
+from rerankq_client.messages import DOCUMENTS_SPELLINGS, SPELLINGS, Request, Result
 from rerankq_client.settings import KafkaConfig
 
 DIALECT = "http://json-schema.org/draft-07/schema#"
 CONTRACT_VERSION = "1"
+# Many validators do not check formats.
+TIME_PATTERN = (
+    r"^[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])[Tt _]([01][0-9]|2[0-3]):[0-5][0-9]"
+    r"(:[0-5][0-9]([.,][0-9]+)?)?([Zz]|[+-]([01][0-9]|2[0-3]):?[0-5][0-9])$"
+)
 
 Json = dict[str, Any]
 
@@ -41,18 +47,52 @@ RESULT_EXAMPLE = Result.answering(
 
 
 def request_schema() -> Json:
-    """With what the model's validators add: other spellings, and null for any optional field."""
-    schema = Request.model_json_schema(ref_template="#/definitions/{model}")
+    """With what the model's validators add: other spellings, null for a field left out, and a text field."""
+    schema = Request.model_json_schema()
     fields = schema["properties"]
+    fields["query"]["pattern"] = r"\S"
+    fields["deadline_at"]["pattern"] = TIME_PATTERN
     for name, field in fields.items():
-        if name not in schema["required"] and "type" in field:
+        if name != "query" and "type" in field:
             field["type"] = [field["type"], "null"]
+            if "enum" in field:
+                field["enum"].append(None)
     for spelling, name in SPELLINGS.items():
         fields[spelling] = copy.deepcopy(fields[name]) | {"description": f"Another name for {name}."}
-    fields["query"]["pattern"] = r"\S"
     schema["required"].remove("documents")
-    schema["anyOf"] = [{"required": ["documents"]}, {"required": ["candidates"]}]
+    schema["anyOf"] = [_having(spelling, {"type": "array"}) for spelling in DOCUMENTS_SPELLINGS]
+    # A schema cannot say that documents have the fields that the request itself names.
+    schema["if"] = {
+        "anyOf": [_having(each, {"type": "array", "minItems": 1}) for each in ("rank_fields", "rankFields")]
+    }
+    schema["then"] = _documents_including({"type": ["string", "array", "object"]})
+    schema["else"] = _documents_including(_definition("DocumentWithText"))
+    with_text = _definition("ObjectWithText")
+    schema["$defs"] = {
+        "DocumentWithText": {
+            "description": "A request needs one such document, unless it has rank_fields.",
+            "anyOf": [
+                {"type": ["string", "array"]},
+                with_text,
+                *({"type": "object"} | _having(wrapper, with_text) for wrapper in WRAPPERS),
+            ],
+        },
+        "ObjectWithText": {"type": "object", "anyOf": [{"required": [field]} for field in TEXT_FIELDS]},
+    }
     return _finished(schema, REQUEST_EXAMPLE)
+
+
+def _having(key: str, value: Json) -> Json:
+    return {"required": [key], "properties": {key: value}}
+
+
+def _definition(name: str) -> Json:
+    return {"$ref": f"#/definitions/{name}"}
+
+
+def _documents_including(document: Json) -> Json:
+    documents = {"anyOf": [{"contains": document}, {"items": {"type": "null"}}]}
+    return {"properties": dict.fromkeys(DOCUMENTS_SPELLINGS, documents)}
 
 
 def result_schema() -> Json:
@@ -75,7 +115,7 @@ def asyncapi() -> Json:
     }
     echoed = dict.fromkeys(sorted(headers.ECHOED), "Copied from the request to its result, byte for byte.")
     routing = dict.fromkeys(headers.REPLY_TOPICS, "The topic for the result, if the worker allows it.")
-    routing[headers.REPLY_PARTITION] = "The partition for the result: 4 bytes, big-endian."
+    routing[headers.REPLY_PARTITION] = "The partition for the result: decimal text, or 4 bytes, big-endian."
     return {
         "asyncapi": "3.0.0",
         "info": {"title": "rerankq", "version": CONTRACT_VERSION},

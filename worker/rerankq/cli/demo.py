@@ -15,7 +15,7 @@ from rerankq.kafka.worker import Worker
 from rerankq.reranker import Reranker
 from rerankq_client.client import RerankClient
 from rerankq_client.errors import RerankqError
-from rerankq_client.messages import Request, Result, document_text
+from rerankq_client.messages import Request, Result
 from rerankq_client.settings import KafkaConfig
 
 
@@ -64,7 +64,7 @@ def _before_and_after(request: Request, result: Result) -> Table:
     table.add_column("Passage", ratio=1)
     for place, ranked in enumerate(result.results, start=1):
         score = "" if ranked.relevance_score is None else f"{ranked.relevance_score:.3f}"
-        passage = Text(document_text(request.documents[ranked.index]))
+        passage = Text(request.text_of(request.documents[ranked.index]))
         table.add_row(
             str(ranked.index + 1), str(place), score, passage, style="green" if place == 1 else None
         )

@@ -12,7 +12,7 @@ from rerankq.config import Config
 from rerankq.console import ExitStatus, progress
 from rerankq.logs import log
 from rerankq.request_files import open_input, read_requests
-from rerankq.reranker import Reranker, effective_deadline_s
+from rerankq.reranker import Reranker, seconds_allowed
 from rerankq_client.client import RerankClient
 from rerankq_client.messages import Request, Result
 
@@ -30,8 +30,7 @@ async def rank_file(file: str, config: Config) -> ExitStatus:
     requests = read_requests(open_input(file), config.limits)
 
     def has_deadline(request: Request) -> bool:
-        pipeline = config.pipelines.get(request.pipeline)
-        return pipeline is not None and effective_deadline_s(request, pipeline, 0, bulk=False) is not None
+        return seconds_allowed(config, request, 0, bulk=False) is not None
 
     async with Reranker(config, tune_process=True) as reranker:
         return await _print_results(requests, reranker.submit, has_deadline)

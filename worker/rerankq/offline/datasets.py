@@ -14,8 +14,9 @@ from rerankq.config import Config
 from rerankq.console import ExitStatus, print_note
 from rerankq.offline.labels import query_hash, training_queries
 from rerankq.request_files import open_input, read_requests
+from rerankq_client.documents import document_id
 from rerankq_client.errors import RerankqError
-from rerankq_client.messages import DocumentObject, Request, Result, document_id, document_text
+from rerankq_client.messages import Document, Request, Result, document_text
 from rerankq_client.settings import Limits
 
 T = TypeVar("T")
@@ -205,7 +206,7 @@ def run_lines(rankings: Mapping[str, Sequence[str]], tag: str) -> Iterable[str]:
             yield " ".join(re.sub(r"\s", "_", field) for field in fields)
 
 
-def _read_texts(file: str, wanted: Container[str], errors: ErrorCollector) -> dict[str, DocumentObject]:
+def _read_texts(file: str, wanted: Container[str], errors: ErrorCollector) -> dict[str, Document]:
     return {str(text["id"]): text for _, text in parse_lines(file, _text, errors) if text["id"] in wanted}
 
 
@@ -227,7 +228,7 @@ def _hit(line: str) -> Hit:
     return Hit(fields[0], fields[2], _number(fields[3], "rank"), _number(fields[4], "score"))
 
 
-def _text(line: str) -> DocumentObject:
+def _text(line: str) -> Document:
     if not line.lstrip().startswith("{"):
         text_id, tab, text = line.partition("\t")
         if not tab:

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from rerankq.offline.metrics import NDCG, TOP, Evaluator, Ranking
 from rerankq.offline.results import Evaluation, PipelineResult, StageResult, findings, tables
 from rerankq.ranking.types import log_odds
-from rerankq_client.messages import Request, document_text
+from rerankq_client.messages import Request
 
 HARMED_QUERIES = 5
 RESULTS_SHOWN = 3
@@ -80,7 +80,7 @@ def most_harmed(evaluator: Evaluator, pipeline: PipelineResult) -> list[HarmedQu
             request.documents, collection.grades(request), collection.relevance(request), strict=True
         )
         moves = [
-            RankChange(document_text(document), grade, is_relevant, index + 1, places.get(index))
+            RankChange(request.text_of(document), grade, is_relevant, index + 1, places.get(index))
             for index, (document, grade, is_relevant) in enumerate(candidates)
         ]
         leaders = [moves[index] for index in list(places)[:RESULTS_SHOWN]]

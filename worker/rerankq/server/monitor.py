@@ -13,7 +13,7 @@ from rerankq.reranker import CompletedRequest
 from rerankq.scheduler.types import BatchReport
 from rerankq.server.metrics import TRAFFIC_LABELS, Metrics, PipelineMeter
 from rerankq_client.errors import needing_extra
-from rerankq_client.messages import ErrorCode, Request, Result, document_text
+from rerankq_client.messages import ErrorCode, Request, Result
 
 # "Order 1234?" and "order 99" are one query.
 INSIGNIFICANT = bytes(byte for byte in range(128) if not chr(byte).isalpha())
@@ -84,8 +84,8 @@ class Monitor:
         request, result = completed.request, completed.result
         if result.error:
             self._errors[completed.bulk, result.error.code].inc()
-        elif request:
-            self._meters[completed.bulk, request.pipeline].count(completed)
+        elif request and result.pipeline is not None:
+            self._meters[completed.bulk, result.pipeline].count(completed)
             (self._ok_log if result.status == "ok" else self._degraded_log).write(result)
             self._note_winner(request, result)
 
@@ -144,7 +144,7 @@ class WinnerTracker:
             return False
         best = result.results[0]
         # With its text, since some programs number each request's documents from 0.
-        winner = hash((best.id, document_text(request.documents[best.index])[:HASHED_CHARACTERS]))
+        winner = hash((best.id, request.text_of(request.documents[best.index])[:HASHED_CHARACTERS]))
         text = request.query[:HASHED_CHARACTERS]
         query = hash(text.casefold().encode(errors="replace").translate(None, INSIGNIFICANT))
         self._wins[winner] += 1
