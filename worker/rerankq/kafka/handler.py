@@ -13,7 +13,7 @@ from rerankq.kafka.poison import poison_failure
 from rerankq.kafka.producer import ReplyAddress, ReplyTopicError, ResultProducer, source_of
 from rerankq.kafka.record_batches import UnreadableValue
 from rerankq.logs import log
-from rerankq.reranker import CompletedRequest, Ranker, effective_deadline_s
+from rerankq.reranker import CompletedRequest, Ranker, seconds_allowed
 from rerankq_client.messages import Failure, Request, Result
 
 # Larger ones are decoded on a thread, so that other requests get the event loop between the steps.
@@ -96,9 +96,7 @@ class RecordHandler:
         self._on_completed(CompletedRequest(reply.request, result, record.headers, self.bulk, reply.sent_at))
 
     def _seconds_to_deadline(self, request: Request, sent_at: float) -> float | None:
-        if (pipeline := self._config.pipelines.get(request.pipeline)) is None:
-            return 0  # It is refused at once.
-        allowed_s = effective_deadline_s(request, pipeline, sent_at, bulk=self.bulk)
+        allowed_s = seconds_allowed(self._config, request, sent_at, bulk=self.bulk)
         return None if allowed_s is None else sent_at + allowed_s - time.time()
 
     def _decode(self, record: ConsumerRecord, crash_count: int) -> Request | Result:
