@@ -61,7 +61,10 @@ def choose_profile(
     by_head = next((name for head, name in PROFILE_BY_HEAD.items() if architecture.endswith(head)), None)
     name = named or KNOWN_CHECKPOINTS.get(checkpoint.lower()) or by_head
     if name is None:
-        raise ModelError(f"its architecture, {architecture}, is neither a classifier nor a language model")
+        raise ModelError(
+            f"its architecture, {architecture}, is neither a classifier nor a language model;"
+            " choose a reranker, or name its 'profile'"
+        )
     return named_profile(name, own)
 
 

@@ -1,8 +1,11 @@
-"""Reads a checkpoint from the hub or a folder, as a stock model. No remote code and no pickles are run."""
+"""Reads a checkpoint's folder as a stock model. None of its code is run, not even from a pickle."""
 
+import contextlib
+import copy
 import functools
 import hashlib
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +13,8 @@ from typing import Any, Self
 
 import orjson
 import torch
-from safetensors.torch import load_file
+import yaml
+from huggingface_hub import metadata_load
 from torch import nn
 from transformers import (
     AutoConfig,
@@ -20,12 +24,17 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoTokenizer,
 )
-from transformers.utils.hub import cached_file
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import logging as transformers_logging
 
+from rerankq.backends.local.diagnosis import diagnosing, explain_missing_weights
+from rerankq.backends.local.legacy_weights import is_legacy, read_legacy
+from rerankq.backends.model_files import ModelFiles, find_checkpoint, weights_file
 from rerankq.engines.architectures import first_position
 from rerankq.ranking.types import ModelError
 
 MODEL_FILES = {".safetensors", ".json", ".jinja", ".txt", ".model"}
+LOCAL_ONLY = {"local_files_only": True, "trust_remote_code": False}
 SEQ2SEQ_CONTEXT_TOKENS = 512
 LOADERS = {
     "classifier": AutoModelForSequenceClassification,
@@ -40,14 +49,12 @@ DENSE_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "Tanh": nn.Tanh,
 }
 
-Fetch = Callable[[str], Path]
-
 
 @dataclass(frozen=True)
 class Checkpoint:
     """A model's files at one revision, with its configuration and tokenizer read."""
 
-    name: str
+    files: ModelFiles
     revision: str
     """The hub's commit, or a digest of a folder's files."""
     config: Any
@@ -55,20 +62,30 @@ class Checkpoint:
 
     @classmethod
     def open(cls, name: str, revision: str | None) -> Self:
-        if Path(name).is_dir():
-            revision = _digest(Path(name))
-        elif Path(name).is_absolute() or name.startswith((".", "~")):
-            raise ModelError("there is no such folder")
-        else:
-            # Pinned first, so that the weights and the tokenizer come from one commit.
-            revision = Path(str(cached_file(name, "config.json", revision=revision))).parent.name
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise ModelError("its tokenizer has no version for the tokenizers library")
+        return cls.read(find_checkpoint(name, revision))
+
+    @classmethod
+    def read(cls, files: ModelFiles) -> Self:
+        with diagnosing(files, "config.json"), _quietly():
+            config = AutoConfig.from_pretrained(files.folder, **LOCAL_ONLY)
+        with diagnosing(files, "tokenizer"), _quietly():
+            tokenizer = AutoTokenizer.from_pretrained(files.folder, **LOCAL_ONLY)
+            _check_tokenizer(tokenizer, config)
+            revision = files.commit or _digest(files.folder)
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
-        return cls(name, revision, config, tokenizer)
+        return cls(files, revision, config, tokenizer)
+
+    @property
+    def declared_languages(self) -> list[str]:
+        """The `language` of its model card. A model works without a card, so a broken one is passed over."""
+        try:
+            declared = (metadata_load(self.files.folder / "README.md") or {}).get("language", [])
+        except (OSError, ValueError, yaml.YAMLError):
+            return []
+        # To YAML, the code of Norwegian is a boolean.
+        codes = declared if isinstance(declared, list) else [declared]
+        return ["no" if code is False else str(code) for code in codes if code is not None]
 
     @property
     def architecture(self) -> str:
@@ -82,29 +99,37 @@ class Checkpoint:
         return int(min(positions - first_position(self.config), wanted or self.tokenizer.model_max_length))
 
     def load_model(self, kind: str, device: torch.device, dtype: torch.dtype) -> Any:
-        if self._head_modules:
-            encoder = self._load(AutoModel, dtype)
-            return (
-                ModularClassifier(encoder, self._head_modules, self._fetch)
-                .to(device)
-                .eval()
-                .requires_grad_(False)
+        if not self._head_modules and kind == "classifier" and self.config.num_labels > 2:
+            raise ModelError(
+                f"it has {self.config.num_labels} labels, and a reranker has one or two; choose another model"
             )
-        if kind == "classifier" and self.config.num_labels > 2:
-            raise ModelError(f"it has {self.config.num_labels} labels, and a reranker has one or two")
-        return self._load(LOADERS[kind], dtype).to(device).eval().requires_grad_(False)
+        with diagnosing(self.files, "weights"), _quietly():
+            model = self._load(AutoModel if self._head_modules else LOADERS[kind], dtype)
+            if self._head_modules:
+                model = ModularClassifier(model, self._head_modules, self.files.folder)
+        return model.to(device).eval().requires_grad_(False)
 
     def _load(self, loader: Any, dtype: torch.dtype) -> Any:
-        model, report = loader.from_pretrained(
-            self.name,
-            revision=self.revision,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+        # A .bin file is a pickle. With weights_only, torch reads its tensors and refuses anything else.
+        options: dict[str, Any] = {
+            "weights_only": True,
+            "ignore_mismatched_sizes": True,
+            "output_loading_info": True,
+        }
+        if is_legacy(weights := _weights_in(self.files.folder)):
+            config = copy.deepcopy(self.config)
+            with torch.device("meta"):
+                model_class = type(loader.from_config(config, trust_remote_code=False))
+            options |= {"config": config, "state_dict": read_legacy(weights)}
+            model, report = model_class.from_pretrained(None, dtype=dtype, **options)
+        else:
+            model, report = loader.from_pretrained(self.files.folder, dtype=dtype, **options, **LOCAL_ONLY)
         if missing := sorted(report["missing_keys"]):
-            raise ModelError(f"it lacks weights, which would be random: {', '.join(missing[:4])}")
+            raise ModelError(explain_missing_weights(missing, self.config))
+        if mismatched := sorted(name for name, *_ in report["mismatched_keys"]):
+            raise ModelError(
+                f"{mismatched[0]} has another shape than config.json says; use the config of these weights"
+            )
         return model
 
     @functools.cached_property
@@ -112,20 +137,48 @@ class Checkpoint:
         """The sentence-transformers modules of a plain encoder that has a head of them."""
         if not "".join(self.config.architectures or ()).endswith("Model"):
             return []
-        try:
-            modules: list[dict[str, str]] = orjson.loads(self._fetch("modules.json").read_bytes())
-        except OSError:
+        if not (path := self.files.folder / "modules.json").exists():
             return []
-        return modules if [_kind_of(module) for module in modules[:2]] == ["Transformer", "Pooling"] else []
+        with diagnosing(self.files, "modules.json"):
+            modules: list[dict[str, str]] = orjson.loads(path.read_bytes())
+            kinds = [_kind_of(module) for module in modules[:2]]
+        return modules if kinds == ["Transformer", "Pooling"] else []
 
-    def _fetch(self, filename: str) -> Path:
-        return Path(str(cached_file(self.name, filename, revision=self.revision)))
+
+def _weights_in(folder: Path) -> Path:
+    return folder / (weights_file([path.name for path in folder.iterdir()]) or "model.safetensors")
+
+
+def _check_tokenizer(tokenizer: Any, config: Any) -> None:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ModelError("its tokenizer has no version for the tokenizers library; add a tokenizer.json")
+    # With no vocabulary file, transformers makes a tokenizer to which every word is unknown.
+    if tokenizer.vocab_size <= len(tokenizer.all_special_tokens) + 1:
+        raise ModelError("its tokenizer has no vocabulary; add the tokenizer.json of its base model")
+    if tokenizer.vocab_size > (embedded := getattr(config, "vocab_size", tokenizer.vocab_size)):
+        raise ModelError(
+            f"its tokenizer has {tokenizer.vocab_size} tokens and the model only {embedded};"
+            " use the tokenizer that it was trained with"
+        )
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers logs tables and advice about the same faults that are reported here in one line."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
 
 
 def _digest(folder: Path) -> str:
     digest = hashlib.sha256()
     for path in sorted([*folder.glob("*"), *folder.glob("[0-9]_*/*")]):
-        if path.suffix in MODEL_FILES:
+        # Beside safetensors, .bin files are not read, and stored calibrations hold a digest without them.
+        is_read = path.suffix == ".bin" and ".bin" in _weights_in(path.parent).suffixes
+        if path.suffix in MODEL_FILES or is_read:
             with path.open("rb") as file:
                 digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:40]
@@ -137,16 +190,16 @@ def _digest(folder: Path) -> str:
 class ModularClassifier(nn.Module):
     """A plain encoder followed by sentence-transformers modules, as in the ettin rerankers."""
 
-    def __init__(self, encoder: Any, modules: list[dict[str, str]], fetch: Fetch) -> None:
+    def __init__(self, encoder: Any, modules: list[dict[str, str]], folder: Path) -> None:
         super().__init__()
         self.base_model, self.config = encoder, encoder.config
         self.architecture = type(encoder).__name__
         pooling, *layers = modules[1:]
-        self.pooling = _pooling_mode(_settings(pooling, fetch))
-        self.head = nn.Sequential(*(_layer(module, fetch) for module in layers))
+        self.pooling = _pooling_mode(_settings(pooling, folder))
+        self.head = nn.Sequential(*(_layer(module, folder) for module in layers))
         widths = [layer.out_features for layer in self.head.modules() if isinstance(layer, nn.Linear)]
         if widths[-1:] != [1]:
-            raise ModelError("its modules give an embedding, not a score: it is not a reranker")
+            raise ModelError("its modules give an embedding, not a score: it is not a reranker; choose one")
 
     @property
     def device(self) -> torch.device:
@@ -163,8 +216,8 @@ def _kind_of(module: dict[str, str]) -> str:
     return module["type"].rpartition(".")[2]
 
 
-def _settings(module: dict[str, str], fetch: Fetch) -> Any:
-    return orjson.loads(fetch(f"{module['path']}/config.json").read_bytes())
+def _settings(module: dict[str, str], folder: Path) -> Any:
+    return orjson.loads((folder / module["path"] / "config.json").read_bytes())
 
 
 def _pooling_mode(settings: dict[str, Any]) -> str:
@@ -173,22 +226,23 @@ def _pooling_mode(settings: dict[str, Any]) -> str:
         flag.split("_", 2)[2].rpartition("_")[0] for flag in flags
     )
     if mode not in ("cls", "mean"):
-        raise ModelError(f"it pools by {mode}, and only cls and mean are supported")
+        raise ModelError(f"it pools by {mode}, and only cls and mean are supported; choose another model")
     return str(mode)
 
 
-def _layer(module: dict[str, str], fetch: Fetch) -> nn.Module:
+def _layer(module: dict[str, str], folder: Path) -> nn.Module:
     kind = _kind_of(module)
     if kind not in ("Dense", "LayerNorm"):
-        raise ModelError(f"its {kind} module is not supported")
-    settings, weights = _settings(module, fetch), load_file(fetch(f"{module['path']}/model.safetensors"))
+        raise ModelError(f"its {kind} module is not supported; choose another model")
+    settings = _settings(module, folder)
+    weights = load_state_dict(_weights_in(folder / module["path"]), weights_only=True)
     layer = nn.Sequential()
     if kind == "LayerNorm":
         layer.add_module("norm", nn.LayerNorm(settings["dimension"]))
     else:
         activation = settings.get("activation_function", "Tanh").rpartition(".")[2]
         if activation not in DENSE_ACTIVATIONS or settings.get("use_residual"):
-            raise ModelError(f"its Dense module in {module['path']} is of a kind that is not supported")
+            raise ModelError(f"its Dense module in {module['path']} is not supported; choose another model")
         layer.add_module(
             "linear", nn.Linear(settings["in_features"], settings["out_features"], settings["bias"])
         )

@@ -9,9 +9,11 @@ import torch
 
 from rerankq.backends.languages import SupportedLanguages
 from rerankq.backends.local.checkpoint import Checkpoint
+from rerankq.backends.local.diagnosis import diagnosing
 from rerankq.backends.local.prompts import PromptBuilder
 from rerankq.backends.local.tokenizer import ModelTokenizer, TextTokenizer
 from rerankq.backends.local.warmup import probe_prompts, varied_probe_prompts, warm_up
+from rerankq.backends.model_files import ModelFiles, find_checkpoint
 from rerankq.backends.profiles import choose_profile
 from rerankq.concurrency import usable_cores
 from rerankq.config import LocalModelConfig, Precision
@@ -61,19 +63,33 @@ def load_model(
     config: LocalModelConfig,
     profiles: Mapping[str, Profile] | None = None,
     *,
+    files: ModelFiles | None = None,
     engines: Sequence[EngineFactory] | None = None,
     tune_process: bool = False,
 ) -> LoadedModel:
-    """Blocks, and should run on the thread that will run the model."""
+    """Blocks, and should run on the thread that will run the model. Fetches `files` if none are given."""
     device = choose_device(config.device)
     _prepare_thread(device)
-    checkpoint = Checkpoint.open(config.model, config.revision)
+    files = files or find_checkpoint(config.model, config.revision)
+    with diagnosing(files, "model"):
+        return _load(Checkpoint.read(files), config, device, profiles, engines, tune_process)
+
+
+def _load(
+    checkpoint: Checkpoint,
+    config: LocalModelConfig,
+    device: torch.device,
+    profiles: Mapping[str, Profile] | None,
+    engines: Sequence[EngineFactory] | None,
+    tune_process: bool,
+) -> LoadedModel:
     profile = choose_profile(config.model, checkpoint.architecture, config.profile, profiles)
     context_tokens = checkpoint.context_tokens(config.context_tokens or profile.context_tokens)
     vocabulary = checkpoint.tokenizer.backend_tokenizer
-    languages = (
-        SupportedLanguages.named(config.scripts) if config.scripts else SupportedLanguages.of(vocabulary)
-    )
+    if config.scripts:
+        languages = SupportedLanguages.named(config.scripts)
+    else:
+        languages = SupportedLanguages.of(vocabulary, checkpoint.declared_languages)
     text_tokenizer = TextTokenizer(vocabulary, config.cached_words)
     tokenizer = ModelTokenizer(checkpoint.tokenizer, text_tokenizer, profile.kind, context_tokens)
 
@@ -125,7 +141,9 @@ def choose_device(name: str) -> torch.device:
     if kind != "cuda" or (index and not index.isdecimal()):
         raise ModelError(f"the device {name!r} is none of auto, cpu, cuda and cuda:N")
     if int(index or 0) >= torch.cuda.device_count():
-        raise ModelError(f"there is no device {name}: torch sees {torch.cuda.device_count()} GPUs")
+        raise ModelError(
+            f"there is no device {name} among {torch.cuda.device_count()} GPUs; set 'device' to auto"
+        )
     return torch.device("cuda", int(index or 0))
 
 
@@ -136,7 +154,7 @@ def choose_precisions(
     if precision == "int8" and device.type != "cpu":
         raise ModelError("int8 is for a CPU; a recent GPU has fp8")
     if precision == "fp8" and (device.type == "cpu" or torch.cuda.get_device_capability(device) < (8, 9)):
-        raise ModelError("fp8 needs a GPU of the Ada or Hopper generation, or later")
+        raise ModelError("fp8 needs a GPU of the Ada or Hopper generation, or later; set 'precision' to auto")
     if precision != "auto":
         return [precision]
     if device.type == "cpu":
@@ -221,7 +239,9 @@ def _select_engine(
             model.to("meta")
             model = checkpoint.load_model(spec.kind, spec.device, dtype)
     if last.precision in EIGHT_BITS:
-        raise ModelError(f"no engine runs this architecture in {last.precision} here")
+        raise ModelError(
+            f"no engine runs this architecture in {last.precision} here; set 'precision' to auto"
+        )
     if dtype != DTYPES[last.precision]:
         model = checkpoint.load_model(last.kind, last.device, DTYPES[last.precision])
     return Selection(PaddedEngine(model, last), "stock", last.precision)

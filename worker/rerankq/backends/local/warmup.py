@@ -84,7 +84,9 @@ def check_tokenization(builder: PromptBuilder) -> None:
     else:
         expected = tokenizer.encode(SELF_CHECK_QUERY.text, RELEVANT_PASSAGE).ids
     if prompt.token_ids != expected:
-        raise ModelError("its prompt is tokenized differently in pieces than as a whole")
+        raise ModelError(
+            "its prompt is tokenized differently in pieces than as a whole; name another 'profile'"
+        )
 
 
 def warm_up(
