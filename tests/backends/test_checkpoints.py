@@ -161,6 +161,8 @@ FAULTS = [
     ([change(architectures=["BertModel"]), write("modules.json", b"[{")], "modules.json is cut off"),
     ([remove("tokenizer*")], "no vocabulary; add the tokenizer.json"),
     ([remove("tokenizer.json")], "no vocabulary; add the tokenizer.json"),
+    ([remove("tokenizer.json"), write("vocab.txt", POINTER)], "vocab.txt is only a Git LFS pointer"),
+    ([remove("tokenizer.json"), write("spiece.model", b"cut")], "spiece.model is cut off"),
     ([cut("tokenizer.json")], "tokenizer.json is cut off"),
     ([cut("tokenizer_config.json")], "tokenizer_config.json is cut off"),
     ([write("tokenizer.json", b"{}")], "tokenizer cannot be read"),

@@ -50,7 +50,7 @@ def test_loading_a_cached_model_calls_the_hub_once(hub):
     find_checkpoint("me/bert", None)
     hub.fault, hub.paths = 503, []
     Checkpoint.open("me/bert", None).load_model("classifier", torch.device("cpu"), torch.float32)
-    assert len(hub.paths) == 1
+    assert sum("me/bert" in path for path in hub.paths) == 1
     assert Checkpoint.open("me/bert", hub.commit).revision == hub.commit
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from rerankq.ranking.types import Passage
 
 SAMPLED_PASSAGES, SAMPLED_CHARACTERS = 5, 240
-SEARCHED_PASSAGES, SEARCHED_CHARACTERS = 32, 2000
+SEARCHED_PASSAGES, SEARCHED_CHARACTERS = 32, 600
 SAMPLED_VOCABULARY, MIN_VOCABULARY_LETTERS = 600, 7
 
 # Names are capitalized, and code has digits and symbols. Even in German, the rest is this much of a sentence.
@@ -74,7 +74,7 @@ def _are_other_passages(texts: list[str], majority: int, query: str, readable: f
     pooled = [word for _, words in phrases for word in words]
     if len(phrases) < majority or len(pooled) < MIN_POOLED_WORDS:
         return False
-    are_sentences = 2 * sum(_is_sentence(text, words) for text, words in phrases) >= len(phrases)
+    are_sentences = 2 * sum(_is_sentence(text, words) for text, words in phrases) >= majority
     if not are_sentences and len(query.split()) < MIN_QUERY_WORDS:
         return False
     if not (language := _other_language(" ".join(pooled), readable, PASSAGES_MARGIN)):
@@ -86,10 +86,10 @@ def _are_other_passages(texts: list[str], majority: int, query: str, readable: f
 
 def _is_other_query(query: str, passages: Sequence[Passage], readable: frozenset[str]) -> bool:
     """Whether the query is a sentence in another language, and not one that it quotes from the passages."""
-    if query.count(" ") + 1 < MIN_QUERY_WORDS or not _is_sentence(query, words := _ordinary_words(query)):
+    if query.count(" ") + 1 < MIN_QUERY_WORDS or _is_quoted(query, passages):
         return False
     return (
-        not _is_quoted(query, passages)
+        _is_sentence(query, words := _ordinary_words(query))
         and _other_language(" ".join(words), readable, PASSAGES_MARGIN) is not None
         and _other_language(query.lower(), readable, QUERY_MARGIN) is not None
     )
@@ -114,7 +114,7 @@ def _is_sentence(text: str, ordinary_words: list[str]) -> bool:
 
 def _is_quoted(query: str, passages: Sequence[Passage]) -> bool:
     """Whether the passages hold the words of half of the query."""
-    missing = [word.strip(_PUNCTUATION) for word in query.lower().split()]
+    missing = query.lower().strip(_PUNCTUATION).split()
     half = sum(map(len, missing)) / 2
     for passage in passages[:SEARCHED_PASSAGES]:
         text = passage.text[:SEARCHED_CHARACTERS].lower()

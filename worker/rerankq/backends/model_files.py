@@ -12,6 +12,7 @@ import uuid
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -77,7 +78,7 @@ def find_tokenizer(name: str) -> Path:
 
 async def without_waiting_at_exit(work: Callable[..., T], *arguments: object) -> T:
     """Like `asyncio.to_thread`, but a command that is stopped does not wait for the end of a download."""
-    return await asyncio.wrap_future(_on_daemon_thread(lambda: work(*arguments)))
+    return await asyncio.wrap_future(_on_daemon_thread(partial(work, *arguments)))
 
 
 def weights_file(names: Collection[str]) -> str | None:
@@ -201,7 +202,7 @@ def _download(name: str, revision: str, repository: Path, fetch: Fetch, timeout_
         return _on_daemon_thread(call).result(timeout_s)
 
     # Pinned first, so that the weights and the tokenizer come from one commit.
-    info = in_time(lambda: hub.model_info(name, revision=revision, timeout=2 * timeout_s))
+    info = in_time(partial(hub.model_info, name, revision=revision, timeout=2 * timeout_s))
     commit = str(info.sha)
     folder = repository / "snapshots" / commit
 
@@ -209,7 +210,7 @@ def _download(name: str, revision: str, repository: Path, fetch: Fetch, timeout_
         if not (folder / filename).exists():
             # One try first, since a download retries for minutes.
             url = hub.hf_hub_url(name, filename, revision=commit)
-            in_time(lambda: hub.get_hf_file_metadata(url, timeout=2 * timeout_s))
+            in_time(partial(hub.get_hf_file_metadata, url, timeout=2 * timeout_s))
         return Path(hub.hf_hub_download(name, filename, revision=commit))
 
     fetch([file.rfilename for file in info.siblings or ()], download)

@@ -154,7 +154,7 @@ def _check_tokenizer(tokenizer: Any, config: Any) -> None:
         raise ModelError("its tokenizer has no version for the tokenizers library; add a tokenizer.json")
     # With no vocabulary file, transformers makes a tokenizer to which every word is unknown.
     if tokenizer.vocab_size <= len(tokenizer.all_special_tokens) + 1:
-        raise ModelError("its tokenizer has no vocabulary; add the tokenizer.json of its base model")
+        raise ValueError("its vocabulary is empty")
     if tokenizer.vocab_size > (embedded := getattr(config, "vocab_size", tokenizer.vocab_size)):
         raise ModelError(
             f"its tokenizer has {tokenizer.vocab_size} tokens and the model only {embedded};"

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from sentencepiece import SentencePieceProcessor
 from transformers import CONFIG_MAPPING
 
 from rerankq.backends.local.legacy_weights import is_legacy, read_legacy
@@ -74,10 +75,9 @@ def _explain_files(files: ModelFiles, part: str, error: Exception) -> str:
             return problem
     except OSError as unreadable:
         return explain_os_error(unreadable) or f"{on_one_line(unreadable)}; {again}"
-    if part == "tokenizer" and not any(
-        any(files.folder.glob(each)) for each in ("tokenizer.json", "vocab*", "*.model")
-    ):
-        return "it has no tokenizer; add the tokenizer.json of its base model"
+    has_vocabulary = any(any(files.folder.glob(each)) for each in ("tokenizer.json", "vocab*", "*.model"))
+    if part == "tokenizer" and not has_vocabulary:
+        return "it has no vocabulary; add the tokenizer.json of its base model"
     # Only the first sentence, since the rest is advice to the library's callers.
     cause = f"{type(error).__name__}: " + re.split(r"(?<=[a-z)`'])\. ", on_one_line(error))[0][:200]
     if part == "model":
@@ -97,6 +97,8 @@ def _fault_of(path: Path, again: str) -> str | None:
                 return f"lists {absent[0]}, which is missing; {again}"
         elif path.suffix == ".safetensors":
             safe_open(path, framework="pt")
+        elif path.suffix == ".model" and not path.with_name("tokenizer.json").exists():
+            SentencePieceProcessor(model_file=str(path))
         elif is_legacy(path):
             read_legacy(path)
         elif path.suffix == ".bin":
