@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 from benchmarks.texts import IRRELEVANT, QUERY, RELEVANT, RUSSIAN, RUSSIAN_QUERY
 from rerankq.backends.languages import SupportedLanguages
 from rerankq.backends.local.checkpoint import Checkpoint
+from rerankq.config import Config, load_config
 from rerankq.ranking.types import ModelError, Passage
 from tests.support.helpers import order, reranker_with
 from tests.support.tiny_models import FLAN_T5, MINILM, MULTILINGUAL, SMOLLM2
@@ -156,3 +157,20 @@ async def test_a_student_of_the_default_model_keeps_the_order_of_german(tiny):
     async with reranker_with(tiny.settings("student")) as reranker:
         result = await reranker.rerank(*GERMAN)
     assert (result.reason, order(result)) == ("unsupported_language", [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("settings", [{"languages": ["en", "de"]}, {"scripts": ["Latin"]}])
+async def test_settings_override_the_vocabulary(tiny, settings):
+    async with reranker_with(tiny.settings("student", **settings)) as reranker:
+        assert (await reranker.rerank(*GERMAN)).status == "ok"
+
+
+async def test_a_remote_model_can_be_limited_too(server):
+    model = server.settings(languages=["en"])
+    async with reranker_with(model) as reranker:
+        assert (await reranker.rerank(*GERMAN)).reason == "unsupported_language"
+
+
+def test_another_model_does_not_inherit_languages():
+    config = Config(models={"default": {"model": "me/german", "languages": ["de"]}})
+    assert load_config(config, model="me/french").models["default"].languages is None

@@ -81,6 +81,7 @@ class BaseModelConfig(Section):
     max_concurrency: PositiveInt = 16
     timeout_seconds: PositiveFloat = 30
     scripts: list[str] | None = None
+    languages: list[str] | None = None
     self_check: bool = True
 
 
@@ -349,5 +350,6 @@ def _replace_default_model(config: Config, model: str) -> None:
         raise ConfigError("--model needs a default pipeline of one stage; name the model in the file instead")
     name = pipeline.stages[0].use
     if (old := config.models[name]).model != model:
-        tied = {"revision": None, "profile": None, "scripts": None} if "model" in old.model_fields_set else {}
+        tied_keys = ("revision", "profile", "scripts", "languages")
+        tied = dict.fromkeys(tied_keys) if "model" in old.model_fields_set else {}
         config.models[name] = old.model_copy(update={"model": model, **tied})

@@ -86,8 +86,8 @@ def _load(
     profile = choose_profile(config.model, checkpoint.architecture, config.profile, profiles)
     context_tokens = checkpoint.context_tokens(config.context_tokens or profile.context_tokens)
     vocabulary = checkpoint.tokenizer.backend_tokenizer
-    if config.scripts:
-        languages = SupportedLanguages.named(config.scripts)
+    if config.scripts or config.languages:
+        languages = SupportedLanguages.named(config.scripts, config.languages)
     else:
         languages = SupportedLanguages.of(vocabulary, checkpoint.declared_languages)
     text_tokenizer = TextTokenizer(vocabulary, config.cached_words)

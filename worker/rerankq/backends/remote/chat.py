@@ -217,7 +217,7 @@ class _ChatStageModel:
             name=f"{config.model}@{config.revision}" if config.revision else config.model,
             fingerprint=fingerprint,
             takes_instruction=form.takes_instruction,
-            can_read=SupportedLanguages.named(config.scripts or ["any"]).can_read,
+            can_read=SupportedLanguages.named(config.scripts, config.languages).can_read,
             gives_probabilities=not self._reads_logprobs,
             calibration_fingerprints=[fingerprint] if fingerprint else [],
         )
