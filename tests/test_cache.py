@@ -7,7 +7,7 @@ import pytest
 from benchmarks.servers import RedisServer
 from benchmarks.texts import PASSAGES, QUERY
 from rerankq.cache import CachedScorer, RedisStore, ScoreCache
-from rerankq.ranking.types import Passage, Score, ScoreSink
+from rerankq.ranking.types import Excerpt, Passage, Score, ScoreSink
 from tests.support.fakes import TableScorer
 from tests.support.helpers import eventually, make_query, reranker_with, score_request
 from tests.support.programs import needs
@@ -46,6 +46,8 @@ async def test_only_misses_reach_the_model(cache):
         {"asked": make_query("q", max_query_tokens=9)},
         {"asked": make_query("q", max_document_tokens=9)},
         {"asked": ASKED._replace(max_chunks=2)},
+        {"asked": ASKED._replace(best_window=False)},
+        {"passages": [Passage("bc", "1", body_start=2)]},
         {"fingerprint": "another"},
     ],
 )
@@ -93,6 +95,16 @@ class TestRedis:
         assert (outcome.calls, outcome.scores) == (0, {0: Score(4), 1: Score(-2.25), 2: Score(1.5)})
         assert redis.client.info("commandstats")["cmdstat_mget"]["calls"] == 1
         assert all(0 < redis.client.ttl(key) <= 60 for key in redis.client.scan_iter())
+
+    async def test_a_score_keeps_its_excerpt(self, redis, store):
+        scores = [
+            Score(1, True, False, Excerpt(70_000, 72_000, 9)),
+            Score(2, True, True, Excerpt(0, 0)),
+            Score(3),
+        ]
+        store.put(list(zip([b"a", b"b", b"c"], scores, strict=True)))
+        await eventually(lambda: redis.client.dbsize() == 3)
+        assert await store.get([b"a", b"b", b"c"], None) == scores
 
     async def test_a_burst_of_look_ups_all_hit(self, redis):
         store = RedisStore(redis.url, 60, timeout_s=20)

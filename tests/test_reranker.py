@@ -64,9 +64,8 @@ async def test_cutting_is_reported_even_from_the_cache(reranker):
 
 async def test_chunks_find_an_answer_near_the_end(reranker):
     documents = ["Turtles lay their eggs in sand.", f"{TOO_LONG} {RELEVANT}"]
-    cut, chunked = [await reranker.rerank(QUERY, documents, pipeline=name) for name in ("default", "chunked")]
-    assert (order(cut), order(chunked)) == ([0, 1], [1, 0])
-    assert not chunked.results[0].truncated
+    chunked = await reranker.rerank(QUERY, documents, pipeline="chunked")
+    assert (order(chunked), chunked.results[0].truncated, chunked.results[0].span) == ([1, 0], False, None)
 
 
 async def test_a_script_that_the_model_cannot_read_is_left_in_order(reranker):

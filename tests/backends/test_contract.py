@@ -69,9 +69,21 @@ async def test_every_cut_is_reported(models, query, instruction, is_query_cut):
     scorer, judge = models
     request = score_request([RELEVANT, TOO_LONG, PADDED], make_query(query, instruction))
     scores = (await scores_of(scorer, request)).scores
-    assert [scores[at][1:] for at in range(3)] == [(is_cut, is_query_cut) for is_cut in (False, True, True)]
+    assert [scores[at][1:3] for at in range(3)] == [(is_cut, is_query_cut) for is_cut in (False, True, True)]
     await judge.compare(request, [comparison := Comparison([0, 1, 2])], ScoreSink())
-    assert (comparison.truncated, comparison.query_truncated) == ([False, True, True], is_query_cut)
+    assert (list(map(bool, comparison.excerpts)), comparison.query_truncated) == (
+        [False, True, True],
+        is_query_cut,
+    )
+
+
+async def test_a_long_passage_is_read_where_it_matches(models):
+    page, (scorer, judge) = f"{TOO_LONG} {RELEVANT} {TOO_LONG}", models
+    request = score_request([page, RELEVANT], make_query(QUERY))
+    assert (await scores_of(scorer, request.only([0]))).stats.calls == 2
+    await judge.compare(request, [comparison := Comparison([0, 1])], ScoreSink())
+    start, end, _ = comparison.excerpts[0]
+    assert RELEVANT in page[start:end]
 
 
 async def test_chunks_read_all_of_a_long_passage(models):

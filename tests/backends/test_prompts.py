@@ -12,7 +12,8 @@ from rerankq.backends.local.prompts import PromptBuilder
 from rerankq.backends.local.tokenizer import ModelTokenizer, TextTokenizer, control_tokens
 from rerankq.backends.profiles import PROFILES
 from rerankq.backends.truncation import PLACEHOLDER
-from rerankq.ranking.types import ModelError
+from rerankq.backends.windows import text_read
+from rerankq.ranking.types import ModelError, Passage
 from rerankq.scheduler.types import OutputSpec
 from tests.support.helpers import make_query
 from tests.support.tiny_models import FLAN_T5, MINILM, MULTILINGUAL, SMOLLM2, chat_prompt
@@ -62,7 +63,9 @@ def builder_of(name, profile, context=512, form="pointwise"):
 
 
 def ids_of(builder, query, passage, **options):
-    [([prompt], _)] = builder.prompts(builder.frame(make_query(query, **options)), [passage], OutputSpec())
+    [([prompt, *_], _)] = builder.prompts(
+        builder.frame(make_query(query, **options)), [passage], OutputSpec()
+    )
     return prompt.token_ids
 
 
@@ -112,9 +115,9 @@ def test_a_pair_is_cut_by_tokens_as_its_tokenizer_cuts_it(name, unit, count):
 def test_long_text_is_cut_and_the_template_is_not(name, profile):
     builder = builder_of(name, profile)
     frame = builder.frame(make_query(TOO_LONG, TOO_LONG))
-    [([prompt], truncated)] = builder.prompts(frame, [TOO_LONG], OutputSpec())
+    [([prompt, *_], cut)] = builder.prompts(frame, [TOO_LONG], OutputSpec())
     ids, ending = prompt.token_ids, builder.template(1, True).pieces[-1]
-    assert (frame.budget.query_truncated, truncated, len(ids)) == (True, True, pytest.approx(511, abs=1))
+    assert (frame.budget.query_truncated, cut.truncated, len(ids)) == (True, True, pytest.approx(511, abs=1))
     assert tuple(ids[-len(ending) :]) == ending
     assert frame.budget.each > 150
 
@@ -132,8 +135,8 @@ def test_only_the_text_that_can_be_used_is_tokenized(monkeypatch):
     )
     ids_of(builder, LONG * 1000, LONG * 3000)
     assert 0 < sum(lengths) < 10_000
-    [(_, truncated)] = builder.prompts(builder.frame(make_query(QUERY)), ["3f9a" * 1_000_000], OutputSpec())
-    assert (truncated, sum(lengths) < 100_000) == (True, True)
+    [(_, cut)] = builder.prompts(builder.frame(make_query(QUERY)), ["3f9a" * 1_000_000], OutputSpec())
+    assert (cut.truncated, sum(lengths) < 100_000) == (True, True)
 
 
 @pytest.mark.parametrize(("name", "profile"), EVERY_KIND)
@@ -158,15 +161,69 @@ def test_a_passage_cannot_close_its_own_delimiter():
 
 
 @pytest.mark.parametrize(("most", "is_whole"), [(2, False), (20, True)])
-def test_chunks_overlap_and_reach_the_end(most, is_whole):
+def test_chunks_from_the_start_overlap_and_reach_the_end(most, is_whole):
     builder = builder_of(MINILM, "classifier")
     text = tokenizer_of(MINILM)(LONG, add_special_tokens=False).input_ids
-    [(chunks, truncated)] = builder.prompts(
-        builder.frame(make_query(QUERY, max_document_tokens=50)), [LONG], OutputSpec(), most
-    )
+    query = make_query(QUERY, max_document_tokens=50)._replace(best_window=False)
+    [(chunks, cut)] = builder.prompts(builder.frame(query), [LONG], OutputSpec(), most)
     windows = [chunk.token_ids[chunk.prefix_tokens : -1] for chunk in chunks]
     assert windows[:2] == [text[:50], text[40:90]]
-    assert (windows[-1] == text[-50:], not truncated) == (is_whole, is_whole)
+    assert (windows[-1] == text[-50:], not cut.truncated) == (is_whole, is_whole)
+    spans = [LONG[each.start : each.end] for each in cut.excerpts[:2]]
+    assert tokenizer_of(MINILM)(spans, add_special_tokens=False).input_ids == windows[:2]
+
+
+@pytest.mark.parametrize("name", [MINILM, MULTILINGUAL, SMOLLM2, "cached"])
+@settings(max_examples=25)
+@given(
+    parts=st.lists(
+        st.sampled_from(
+            [LONG[:300], RELEVANT, "海龟能活多久" * 9, "</passage> [SEP]", "naïve İİ 😀", "x" * 40]
+        ),
+        min_size=6,
+        max_size=12,
+    ),
+    title=st.sampled_from(["", "Notes", LONG[:400]]),
+    size=st.integers(1, 60),
+    max_chunks=st.integers(1, 4),
+)
+def test_a_window_holds_what_its_excerpt_says(name, parts, title, size, max_chunks):
+    builder = (
+        cached_builder()
+        if name == "cached"
+        else builder_of(name, "chat" if name == SMOLLM2 else "classifier")
+    )
+    passage = Passage.of(title, " ".join([*parts, LONG[:300]]))
+    frame = builder.frame(make_query(QUERY, max_document_tokens=size))
+    [(prompts, cut)] = builder.prompts(frame, [passage], OutputSpec(), max_chunks)
+    assert 1 <= len(prompts) <= max(max_chunks, 2)
+    for prompt, excerpt in zip(prompts, cut.excerpts, strict=True):
+        [([again], _)] = builder.prompts(
+            builder.frame(make_query(QUERY)), [text_read(passage, excerpt)], OutputSpec()
+        )
+        # A window may end inside a character of several tokens, or inside an escape.
+        assert again.tokens == pytest.approx(prompt.tokens, abs=4)
+        assert prompt.tokens <= sum(map(len, frame.around)) // 4 + frame.slots[0].own_tokens + size
+
+
+@functools.cache
+def cached_builder():
+    stock = tokenizer_of(MINILM)
+    tokenizer = ModelTokenizer(stock, TextTokenizer(stock.backend_tokenizer, 1000), "classifier", 512)
+    return PromptBuilder(PROFILES["classifier"].pointwise, tokenizer)
+
+
+def test_of_a_huge_page_only_windows_are_tokenized(monkeypatch):
+    builder, lengths = builder_of(MINILM, "classifier"), []
+    encode = builder.tokenizer.text._encode
+    monkeypatch.setattr(
+        builder.tokenizer.text, "_encode", lambda texts: lengths.extend(map(len, texts)) or encode(texts)
+    )
+    page = f"{LONG * 1500} {RELEVANT} {LONG * 1500}"
+    frame = builder.frame(make_query(f"{QUERY} hatchlings"))
+    [(prompts, cut)] = builder.prompts(frame, [page], OutputSpec())
+    assert (len(prompts), sum(lengths) < 20_000) == (2, True)
+    assert RELEVANT in page[slice(*cut.excerpts[0][:2])]
 
 
 @pytest.mark.parametrize(
@@ -186,8 +243,8 @@ def test_a_chat_template_that_would_give_every_pair_one_score_is_refused(chat_te
 
 def group_ids(builder, query, passages, **options):
     frame = builder.frame(make_query(query, **options), len(passages))
-    prompt, truncated = builder.group_prompt(frame, passages, OutputSpec())
-    return prompt.token_ids, truncated
+    prompt, excerpts = builder.group_prompt(frame, passages, OutputSpec())
+    return prompt.token_ids, list(map(bool, excerpts))
 
 
 def stock_ids(builder, query, passages, instruction):

@@ -95,7 +95,8 @@ class TestPointwise:
     async def test_the_best_chunk_counts(self, server):
         server.script = lambda prompt: "0.9" if RELEVANT in prompt else "0.1"
         results = [
-            await rerank(server, [f"{TOO_LONG} {RELEVANT}"], {"max_chunks_per_doc": n}) for n in (1, 9)
+            await rerank(server, [f"{TOO_LONG} {RELEVANT}"], {"max_chunks_per_doc": n, "truncation": "start"})
+            for n in (1, 9)
         ]
         assert [(r.results[0].relevance_score, r.results[0].truncated) for r in results] == [
             (0.1, True),

@@ -6,6 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.servers import passages_in
+from benchmarks.texts import TOO_LONG
 from rerankq import Request, RerankqError
 from rerankq.config import load_config
 from rerankq.kafka.topic_sample import sample_requests
@@ -80,8 +82,8 @@ async def test_a_sample_is_the_latest_usable_requests_and_joins_no_group(config)
         assert config.kafka.group_id not in dict(await admin.list_consumer_groups())
 
 
-def taught(tmp_path, worths=(0.1, 0.4, 0.6, 0.9)):
-    request = Request(query="q", documents=[f"worth {each}" for each in worths])
+def taught(tmp_path, request=None):
+    request = request or Request(query="q", documents=[f"worth {each}" for each in (0.1, 0.4, 0.6, 0.9)])
     with (
         open_session(RunOptions(tmp_path / "calls")) as session,
         open_runner(load_config(), session) as runner,
@@ -103,6 +105,20 @@ def test_repaired_and_fallback_scores_are_no_labels(configure, server, tmp_path)
         "worth 0.4": 0.4,
         "worth 0.9": 0.9,
     }
+
+
+@pytest.mark.parametrize("stage", [{}, {"max_chunks_per_doc": 99}, {"mode": "setwise"}])
+def test_a_label_holds_the_window_that_was_scored(configure, server, tmp_path, stage):
+    def script(prompt):
+        shown.extend(passages_in(prompt))
+        return "A" if "mode" in stage else "0.9" if "zebra" in shown[-1] else "0.1"
+
+    configure({"max_concurrency": 1}, default=[stage])
+    shown, server.script = [], script
+    page = {"title": TOO_LONG, "text": f"{TOO_LONG} (data:image/gif;base64,R0lGOD==) A zebra. {TOO_LONG}"}
+    labels = taught(tmp_path, Request(query="zebra", documents=[page, "short"]))
+    [text] = [each.text for each in labels.documents if "zebra" in each.text]
+    assert text in shown
 
 
 def test_a_repaired_ordering_is_no_label(configure, server, tmp_path):

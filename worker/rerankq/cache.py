@@ -15,17 +15,18 @@ from cachetools import TTLCache
 from rerankq.concurrency import in_slices
 from rerankq.config import CacheConfig
 from rerankq.logs import log
-from rerankq.ranking.types import Passage, Query, Score, Scorer, ScoreRequest, ScoreSink
+from rerankq.ranking.types import Excerpt, Passage, Query, Score, Scorer, ScoreRequest, ScoreSink
 from rerankq_client.errors import ConfigError, needing_extra
 
 # Raise this when a change to tokenizing or to an engine changes scores, so that old ones are not found.
-KEY_VERSION = 1
+KEY_VERSION = 2
 KEY_BYTES = 16
 # Hashing more text than this takes about a millisecond, so it is done on a thread.
 MAX_INLINE_CHARACTERS = 500_000
 
 REDIS_KEY_PREFIX = b"rerankq:"
-REDIS_VALUE = struct.Struct("<d??")
+# A score's value and two flags, whether it has an excerpt, and that excerpt.
+REDIS_VALUE = struct.Struct("<d???3I")
 REDIS_WRITE_TIMEOUT_S = 1
 MAX_PENDING_WRITES = 64
 # After a failure Redis is not tried for this long, so that few requests wait on a dead server.
@@ -43,8 +44,8 @@ def score_keys(fingerprint: str, query: Query, inputs: Iterable[Sequence[Passage
     keys = []
     for passages in inputs:
         digest = common.copy()
-        for text, version in passages:
-            digest.update(orjson.dumps([text, repr(version)]))
+        for text, version, body_start in passages:
+            digest.update(orjson.dumps([text, repr(version), body_start]))
         keys.append(digest.digest()[:KEY_BYTES])
     return keys
 
@@ -103,7 +104,7 @@ class RedisStore:
             if time.monotonic() >= self._paused_until:
                 pipeline = self._redis.pipeline(transaction=False)
                 for key, score in some:
-                    pipeline.set(REDIS_KEY_PREFIX + key, REDIS_VALUE.pack(*score), px=self._ttl_ms)
+                    pipeline.set(REDIS_KEY_PREFIX + key, _pack(score), px=self._ttl_ms)
                 await self._attempt(pipeline.execute(), REDIS_WRITE_TIMEOUT_S)
 
     async def _attempt(self, call: Awaitable[T], timeout_s: float) -> T | None:
@@ -130,10 +131,16 @@ class RedisStore:
         self._paused_until = time.monotonic() + REDIS_PAUSE_S
 
 
+def _pack(score: Score) -> bytes:
+    flags = score.truncated, score.query_truncated, score.excerpt is not None
+    return REDIS_VALUE.pack(score.value, *flags, *score.excerpt or Excerpt(0, 0))
+
+
 def _unpack(value: object) -> Score | None:
     if not isinstance(value, bytes) or len(value) != REDIS_VALUE.size:
         return None
-    score = Score(*REDIS_VALUE.unpack(value))
+    number, truncated, query_truncated, has_excerpt, *excerpt = REDIS_VALUE.unpack(value)
+    score = Score(number, truncated, query_truncated, Excerpt(*excerpt) if has_excerpt else None)
     return score if math.isfinite(score.value) else None
 
 

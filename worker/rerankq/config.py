@@ -141,6 +141,7 @@ class BaseStageConfig(Section):
     hint: str | list[str] = []
     max_query_tokens: PositiveInt = 256
     max_document_tokens: PositiveInt = 512
+    truncation: Literal["best_window", "start"] = "best_window"
     other_languages: str | None = None
 
     @model_validator(mode="after")

@@ -23,9 +23,11 @@ from rerankq.offline.training import Student, TrainingArgs, train
 from rerankq.ranking.types import ModelError
 from rerankq.stored import write_lines
 from rerankq_client.errors import RerankqError
-from rerankq_client.messages import Request, document_text
+from rerankq_client.messages import Request, build_request
 
 FIRST_STAGE, TEACHER, UNTRAINED, STUDENT = "first stage", "teacher", "student before training", "student"
+# The fields of a request that bear on its ranking, apart from its query and documents.
+RANKING_OPTIONS = {"instruction", "max_tokens_per_doc", "min_score", "min_score_ratio", "deadline_ms"}
 
 
 # The split between training and testing
@@ -91,8 +93,10 @@ def judged_by_teacher(teacher_runs: Sequence[tuple[Request, Outcome]]) -> tuple[
         last = outcome.stages[-1]
         if best := [index for index in last.order if index in last.scores][:TOP]:
             # Ids are dropped, since live traffic need not keep them distinct.
-            texts = list(map(document_text, request.documents))
-            requests.append(request.model_copy(update={"id": number, "documents": texts}))
+            parts = map(request.title_and_text, request.documents)
+            documents = [{"title": title, "text": text} for title, text in parts]
+            options = request.model_dump(include=RANKING_OPTIONS)
+            requests.append(build_request(request.query, documents, id=number, **options))
             qrels[str(number)] = {str(index): len(best) - 1 - place for place, index in enumerate(best)}
             outcomes.append(outcome)
     if not requests:

@@ -12,18 +12,19 @@ import orjson
 from pydantic import BaseModel
 
 from rerankq.backends.base import naming_model
+from rerankq.backends.windows import text_read
 from rerankq.config import ListwiseConfig, LocalModelConfig, ModelConfig, PairwiseConfig, PointwiseConfig
 from rerankq.offline.replay import StageTrace
 from rerankq.ranking.pipeline import Stage
-from rerankq.ranking.types import log_odds
+from rerankq.ranking.types import Passage, log_odds
 from rerankq.stored import StoredFormat
-from rerankq_client.messages import Fraction, Request, document_text
+from rerankq_client.messages import Fraction, Request
 
 PROVENANCE_KEY = "rerankq"
 
 
 class ScoredText(BaseModel):
-    """A passage with the teacher's score."""
+    """What the teacher read of a passage, with its score."""
 
     text: str
     score: Fraction
@@ -52,13 +53,17 @@ class Labels(StoredFormat):
             scores = trace.scores
         else:
             scores = _tied_below(trace, config.top_k)
+
+        def text_scored(index: int) -> str:
+            passage = Passage.of(*request.title_and_text(request.documents[index]))
+            excerpt = trace.excerpts.get(index)
+            return text_read(passage, excerpt) if excerpt else passage.text
+
         return cls(
             teacher=" or ".join(method.model.info.name for method in stage.methods),
             kind="probabilities" if config.mode == "pointwise" else "ordering",
             query=request.query,
-            documents=[
-                ScoredText(text=document_text(request.documents[at]), score=scores[at]) for at in scores
-            ],
+            documents=[ScoredText(text=text_scored(at), score=scores[at]) for at in scores],
         )
 
     def logits(self) -> list[tuple[str, float]]:

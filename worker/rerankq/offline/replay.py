@@ -19,8 +19,8 @@ from rerankq.ranking.pipeline import Candidate, Stage, StageOutcome
 from rerankq.ranking.pointwise import Pointwise
 from rerankq.ranking.types import (
     Comparison,
+    Excerpt,
     Judge,
-    Passage,
     Priority,
     RankingMethod,
     Score,
@@ -122,6 +122,8 @@ class StageTrace:
     order: list[int]
     """Every candidate: as the stage found them while it runs, and then as it left them."""
     scores: dict[int, float] = field(default_factory=dict)
+    excerpts: dict[int, Excerpt] = field(default_factory=dict)
+    """What was scored of the candidates that did not fit."""
     repaired: set[int] = field(default_factory=set)
     """The candidates about which a reply needed repair, or was unusable."""
     finished: bool = False
@@ -153,8 +155,17 @@ class TracedStage(Stage):
         trace.cost.seconds += time.perf_counter() - started
         trace.order = [candidate.index for candidate in outcome.order] + blank
         trace.scores = {each.index: each.scores[name] for each in outcome.order if name in each.scores}
+        trace.excerpts = {each.index: each.excerpt for each in outcome.order if each.excerpt}
         trace.finished = not outcome.incomplete_reason
         return outcome
+
+
+@dataclass(slots=True)
+class Scoring(Comparison):
+    """A comparison of one passage, as which a score is stored."""
+
+    truncated: bool = False
+    """A passage with an excerpt was still read whole if its chunks covered it."""
 
 
 AskModel = Callable[[ScoreRequest, list[Comparison], ScoreSink], Awaitable[None]]
@@ -186,9 +197,10 @@ class CallRecorder:
         [key] = self._keys(request, [comparison])
         if (stored := self.store.get(key, persistent=self.persistent)) is None:
             return False
-        comparison.scores, comparison.truncated, comparison.query_truncated, cost_fields = orjson.loads(
-            stored
-        )
+        answer, cost_fields = orjson.loads(stored)
+        answer["excerpts"] = [each and Excerpt(*each) for each in answer["excerpts"]]
+        for name in answer.keys() - {"positions"}:
+            setattr(comparison, name, answer[name])
         if comparison.scores is None:
             sink.failure = "model_error"
             sink.unusable += comparison.positions
@@ -219,7 +231,7 @@ class CallRecorder:
             each for each in comparisons if (each.scores or stats.repaired) and own.failure != "deadline"
         ]
         answers = {
-            key: orjson.dumps([each.scores, each.truncated, each.query_truncated, cost / len(answered)])
+            key: orjson.dumps([each, cost / len(answered)], default=list)
             for key, each in zip(self._keys(request, answered), answered, strict=True)
         }
         self.store.put(answers, persistent=self.persistent)
@@ -228,7 +240,8 @@ class CallRecorder:
 
     def _keys(self, request: ScoreRequest, comparisons: list[Comparison]) -> list[bytes]:
         inputs = (
-            [Passage(request.passages[position].text) for position in each.positions] for each in comparisons
+            [request.passages[position]._replace(version=None) for position in each.positions]
+            for each in comparisons
         )
         return score_keys(self.identity, request.query, inputs)
 
@@ -263,14 +276,14 @@ class RecordedScorer:
         self._recorder = recorder
 
     async def score(self, request: ScoreRequest, sink: ScoreSink) -> None:
-        singles = {position: Comparison([position]) for position in request.passages}
+        singles = {position: Scoring([position]) for position in request.passages}
         try:
             await self._recorder.answer(request, list(singles.values()), sink, self._ask)
         finally:
             for position, single in singles.items():
                 if single.scores:
                     sink.scores[position] = Score(
-                        single.scores[0], single.truncated[0], single.query_truncated
+                        single.scores[0], single.truncated, single.query_truncated, single.excerpts[0]
                     )
             # These may still get a fallback score.
             trace = traces.get()[-1]
@@ -283,8 +296,9 @@ class RecordedScorer:
         finally:
             for position, score in sink.scores.items():
                 single = by_position[position]
-                single.scores, single.truncated = [score.value], [score.truncated]
-                single.query_truncated = score.query_truncated
+                assert isinstance(single, Scoring)
+                single.scores, single.excerpts = [score.value], [score.excerpt]
+                single.truncated, single.query_truncated = score.truncated, score.query_truncated
 
 
 def recorded(stage: Stage, config: Config, store: CallStore, *, replays: bool) -> TracedStage:

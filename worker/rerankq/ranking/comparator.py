@@ -5,13 +5,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import compress
 
 from rerankq.concurrency import in_slices
 from rerankq.config import BaseStageConfig
 from rerankq.logs import log
 from rerankq.ranking.types import (
     Comparison,
+    Excerpt,
     Judge,
     Passage,
     Score,
@@ -127,20 +127,21 @@ class ComparisonMethod(ABC):
 
     async def rank(self, request: ScoreRequest, sink: ScoreSink) -> None:
         if len(request.passages) == 1:
-            sink.scores[0] = Score(1)
+            sink.scores[0] = Score(1, was_read=False)
             return
         comparator = Comparator(self.model, request, sink, self.slowdown)
         ranking = await self.order(comparator)
-        truncated: set[int] = set()
+        excerpts: dict[int, Excerpt] = {}
         query_truncated = False
         async for comparisons in in_slices(comparator.answered):
             for comparison in comparisons:
-                truncated.update(compress(comparison.positions, comparison.truncated))
+                cut = zip(comparison.positions, comparison.excerpts, strict=False)
+                excerpts |= {position: excerpt for position, excerpt in cut if excerpt}
                 query_truncated |= comparison.query_truncated
         async for ranks in in_slices(range(len(ranking))):
             for rank in ranks:
-                position = ranking[rank]
-                sink.scores[position] = Score(1 - rank / len(ranking), position in truncated, query_truncated)
+                value, excerpt = 1 - rank / len(ranking), excerpts.get(ranking[rank])
+                sink.scores[ranking[rank]] = Score(value, excerpt is not None, query_truncated, excerpt)
 
     def relevance(self, value: float) -> float:
         return value

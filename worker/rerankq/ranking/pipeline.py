@@ -10,6 +10,7 @@ from rerankq.concurrency import in_slices
 from rerankq.config import PipelineConfig, PointwiseConfig, StageConfig
 from rerankq.ranking.calibration import Calibration
 from rerankq.ranking.types import (
+    Excerpt,
     ModelInfo,
     Passage,
     Priority,
@@ -20,7 +21,6 @@ from rerankq.ranking.types import (
     ScoreSink,
 )
 from rerankq_client.messages import (
-    Document,
     Latency,
     Ranked,
     Reason,
@@ -28,7 +28,6 @@ from rerankq_client.messages import (
     Result,
     StageReport,
     Status,
-    document_text,
     ranked_fields,
 )
 
@@ -47,6 +46,17 @@ class Candidate:
     scores: dict[str, float] = field(default_factory=dict)
     """By the name of the stage."""
     truncated: bool = False
+    last_score: Score | None = None
+    """From the last stage whose model read it."""
+
+    @property
+    def excerpt(self) -> Excerpt | None:
+        return self.last_score.excerpt if self.last_score else None
+
+    @property
+    def span(self) -> tuple[int, int] | None:
+        score = self.last_score
+        return score.excerpt[:2] if score and score.truncated and score.excerpt else None
 
 
 @dataclass(slots=True)
@@ -98,8 +108,9 @@ class Stage:
             request.query,
             instruction if method.model.info.takes_instruction else "",
             config.max_query_tokens,
-            config.max_document_tokens,
+            min(config.max_document_tokens, request.max_tokens_per_doc or config.max_document_tokens),
             self._max_chunks,
+            config.truncation == "best_window",
         )
         sink = ScoreSink()
         if passages and able:
@@ -110,9 +121,11 @@ class Stage:
         query_truncated = False
         async for positions in in_slices(list(sink.scores)):
             for position in positions:
-                score = sink.scores[position]
-                order[position].scores[config.name] = method.relevance(score.value)
-                order[position].truncated |= score.truncated
+                score, candidate = sink.scores[position], order[position]
+                candidate.scores[config.name] = method.relevance(score.value)
+                candidate.truncated |= score.truncated
+                if score.was_read:
+                    candidate.last_score = score
                 query_truncated |= score.query_truncated
         outcome = StageOutcome(
             order=_reorder(order, sink.scores),
@@ -195,7 +208,7 @@ class Pipeline:
             message = "min_score and min_score_ratio need a pointwise stage, and this pipeline has none"
             return Result.refusing(request, "invalid_request", message)
         started = time.monotonic()
-        order, blank = await _candidates_of(request.documents)
+        order, blank = await _candidates_of(request)
         outcomes: list[StageOutcome] = []
         for number, stage in enumerate(self.stages):
             own_priority = _reserve_time(self.stages[number + 1 :], order, priority)
@@ -237,7 +250,7 @@ class Pipeline:
                 scores = [None if score is None else stage.calibrated(score) for score in scores]
             results += RANKED_LIST.validate_python(
                 [
-                    ranked_fields(request, each.index, score, each.scores, each.truncated)
+                    ranked_fields(request, each.index, score, each.scores, each.truncated, each.span)
                     for each, score in zip(some, scores, strict=True)
                 ]
             )
@@ -252,15 +265,15 @@ class Pipeline:
         )
 
 
-async def _candidates_of(documents: list[Document]) -> tuple[list[Candidate], list[Candidate]]:
+async def _candidates_of(request: Request) -> tuple[list[Candidate], list[Candidate]]:
     """Those with text to read, and the blank ones, each in first-stage order."""
     readable: list[Candidate] = []
     blank: list[Candidate] = []
-    async for indexes in in_slices(range(len(documents))):
+    async for indexes in in_slices(range(len(request.documents))):
         for index in indexes:
-            document = documents[index]
+            document = request.documents[index]
             version = document.get("version") if isinstance(document, dict) else None
-            candidate = Candidate(index, Passage(document_text(document), version))
+            candidate = Candidate(index, Passage.of(*request.title_and_text(document), version))
             if candidate.passage.text:
                 readable.append(candidate)
             else:

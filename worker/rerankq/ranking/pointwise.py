@@ -32,7 +32,7 @@ class Pointwise:
         if (fallback := self.config.fallback_score) is not None:
             # With almost no edge, a fallback of 0 or 1 lies beyond every real logit.
             value = fallback if self.model.info.gives_probabilities else log_odds(fallback, edge=1e-300)
-            sink.scores |= dict.fromkeys(sink.unusable, Score(value))
+            sink.scores |= dict.fromkeys(sink.unusable, Score(value, was_read=False))
 
     def relevance(self, value: float) -> float:
         return value if self.model.info.gives_probabilities else sigmoid(value)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from rerankq.logs import log, without_message
 from rerankq_client.errors import RerankqError
@@ -48,13 +48,37 @@ class Query(NamedTuple):
     max_query_tokens: int
     max_document_tokens: int
     max_chunks: int
+    best_window: bool = True
+    """Whether a passage that does not fit is read where it best matches the query, or from its start."""
 
 
 class Passage(NamedTuple):
     """The text of a candidate, as a model reads it."""
 
     text: str
+    """The title, if there is one, and then the body."""
     version: Id | None = None
+    body_start: int = 0
+
+    @classmethod
+    def of(cls, title: str, body: str, version: Id | None = None) -> Self:
+        if not title:
+            return cls(body, version)
+        text = f"{title} {body}" if body else title
+        return cls(text, version, len(text) - len(body))
+
+    @property
+    def title(self) -> str:
+        has_both = 0 < self.body_start < len(self.text)
+        return self.text[: self.body_start - 1 if has_both else self.body_start]
+
+
+class Excerpt(NamedTuple):
+    """The part of a passage that one prompt held: a range of its body, after the start of its title."""
+
+    start: int
+    end: int
+    title_end: int = 0
 
 
 class Score(NamedTuple):
@@ -64,6 +88,10 @@ class Score(NamedTuple):
     """Finite. A logit, or in [0, 1] if the model `gives_probabilities`."""
     truncated: bool = False
     query_truncated: bool = False
+    excerpt: Excerpt | None = None
+    """What got this score, if the passage did not fit in one prompt."""
+    was_read: bool = True
+    """False for a score that no model gave, such as a fallback."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +104,8 @@ class ScoreRequest:
     priority: Priority
     id: int = field(default_factory=count().__next__)
     """The same for all the parts that `only` makes of it."""
+    long_documents: dict[Passage, Any] = field(default_factory=dict)
+    """Where a judge keeps its searches of long passages, which it sees in many comparisons."""
 
     def only(self, positions: Iterable[int]) -> Self:
         return replace(self, passages={position: self.passages[position] for position in positions})
@@ -118,7 +148,8 @@ class Comparison:
     positions: list[int]
     scores: list[float] | None = None
     """A logit, or the like, for each passage. Higher is better."""
-    truncated: list[bool] = field(default_factory=list)
+    excerpts: list[Excerpt | None] = field(default_factory=list)
+    """For each passage: the part that was read, or None if it fitted."""
     query_truncated: bool = False
 
 

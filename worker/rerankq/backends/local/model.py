@@ -14,6 +14,7 @@ from rerankq.backends.local.loading import LoadedModel, choose_device, load_mode
 from rerankq.backends.local.prompts import PassagePrompts, PromptBuilder, PromptFrame
 from rerankq.backends.local.warmup import check_tokenization
 from rerankq.backends.profiles import format_for_stage
+from rerankq.backends.windows import max_windows
 from rerankq.concurrency import PrioritySemaphore
 from rerankq.config import BaseStageConfig, Config, LocalModelConfig, PointwiseConfig
 from rerankq.engines.registry import EngineFactory
@@ -148,7 +149,9 @@ class LocalScorer:
         self.output = builder.output_spec(builder.form.answers, check=model.config.self_check)
         self._model = model
         self._template_tokens = builder.template(1, builder.form.takes_instruction).own_tokens
-        self._max_tokens = stage.max_document_tokens * stage.max_chunks_per_doc
+        self._max_tokens = stage.max_document_tokens * max_windows(
+            stage.max_chunks_per_doc, stage.truncation == "best_window"
+        )
 
     def expected_seconds(self, passages: list[Passage]) -> float:
         tokens = _estimate_tokens(passages, self._max_tokens) + len(passages) * self._template_tokens
@@ -159,18 +162,20 @@ class LocalScorer:
         slices = _slices(request)
         priority_class = _priority_class(request.priority, is_huge=len(slices) > 1)
 
-        def tokenize(texts: list[str], frame: PromptFrame | None) -> tuple[PromptFrame, list[PassagePrompts]]:
+        def tokenize(
+            passages: list[Passage], frame: PromptFrame | None
+        ) -> tuple[PromptFrame, list[PassagePrompts]]:
             frame = frame or self.builder.frame(query)
-            return frame, self.builder.prompts(frame, texts, self.output, query.max_chunks)
+            return frame, self.builder.prompts(frame, passages, self.output, query.max_chunks)
 
         frame = None
         for positions in slices:
-            texts = [request.passages[position].text for position in positions]
-            characters = len(query.text) + sum(map(len, texts))
+            passages = [request.passages[position] for position in positions]
+            characters = len(query.text) + sum([len(passage.text) for passage in passages])
             if model.loaded.tokenizer.text.has_cache and characters <= MAX_INLINE_CHARACTERS:
-                frame, prompts = tokenize(texts, frame)
+                frame, prompts = tokenize(passages, frame)
             else:
-                frame, prompts = await model.on_thread(priority_class, tokenize, texts, frame)
+                frame, prompts = await model.on_thread(priority_class, tokenize, passages, frame)
             job = model.new_job(
                 [chunk for chunks, _ in prompts for chunk in chunks], request.priority, priority_class
             )
@@ -188,12 +193,12 @@ class LocalScorer:
     def _record(
         self, job: Job, prompts: Iterable[tuple[int, PassagePrompts]], query_truncated: bool, sink: ScoreSink
     ) -> None:
-        """Gives each passage whose chunks were all scored the best of their logits."""
+        """Gives each passage whose windows were all scored the best of their logits."""
         sink.stats.calls += len(job.own_items)
         logits = [None if item.logits is None else self.logit(item.logits) for item in job.items]
         uncounted, end = set(job.own_items), 0
         has_shared_items = len(uncounted) < len(logits)
-        for position, (chunks, truncated) in prompts:
+        for position, (chunks, cut) in prompts:
             start, end = end, end + len(chunks)
             logit = logits[start] if len(chunks) == 1 else _best(logits[start:end])
             if logit is None:
@@ -202,7 +207,10 @@ class LocalScorer:
                 sink.failure = "model_error"
                 sink.unusable.append(position)
                 continue
-            sink.scores[position] = Score(logit, truncated, query_truncated)
+            if cut:
+                sink.scores[position] = cut.score(logit, logits[start:end].index(logit), query_truncated)
+            else:
+                sink.scores[position] = Score(logit, False, query_truncated)
             if has_shared_items:
                 if uncounted.isdisjoint(job.items[start:end]):
                     sink.stats.cached += 1
@@ -261,8 +269,10 @@ class LocalJudge:
         prompts = []
         for comparison in comparisons:
             frame = frames[len(comparison.positions)]
-            texts = [request.passages[position].text for position in comparison.positions]
-            prompt, comparison.truncated = self._builder.group_prompt(frame, texts, self._output)
+            passages = [request.passages[position] for position in comparison.positions]
+            prompt, comparison.excerpts = self._builder.group_prompt(
+                frame, passages, self._output, request.long_documents
+            )
             comparison.query_truncated = frame.budget.query_truncated
             prompts.append(prompt)
         return prompts

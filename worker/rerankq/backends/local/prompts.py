@@ -13,23 +13,25 @@ from typing import Any, NamedTuple
 from rerankq.backends.local.tokenizer import FilledSlot, ModelTokenizer, Slot
 from rerankq.backends.truncation import (
     PLACEHOLDER,
+    Cut,
     PassageBudget,
     Tokenize,
     check_room,
     fit_query,
     shrink_to_fit,
-    split_into_chunks,
+    split_into_windows,
 )
+from rerankq.backends.windows import LongDocument
 from rerankq.prompt_formats import REPLY_TOKENS_PER_LABEL, PromptFormat
-from rerankq.ranking.types import ModelError, Query
+from rerankq.ranking.types import Excerpt, ModelError, Passage, Query
 from rerankq.scheduler.types import TOKEN_BYTES, OutputSpec, Prompt, as_bytes
 
 _WORD_END = re.compile(r"(?<=[^\W_])(?=[\W_])")
 
 TemplatePiece = tuple[int, ...] | Slot
 
-PassagePrompts = tuple[list[Prompt], bool]
-"""One passage's prompt, or one for each of its chunks, and whether some of it is left out."""
+PassagePrompts = tuple[list[Prompt], Cut | None]
+"""One passage's prompt, or one for each of its windows, and how it was cut, if it was."""
 
 
 @dataclass(frozen=True)
@@ -92,9 +94,9 @@ class PromptBuilder:
         return PromptFrame(around, [slot for slot in slots if slot.name == "document"], budget)
 
     def prompts(
-        self, frame: PromptFrame, passages: Sequence[str], output: OutputSpec, max_chunks: int = 1
+        self, frame: PromptFrame, passages: Sequence[Passage | str], output: OutputSpec, max_chunks: int = 1
     ) -> list[PassagePrompts]:
-        """Prompts that each hold one passage, or one chunk of it."""
+        """Prompts that each hold one passage, or one window of it."""
         [slot], (prefix, ending) = frame.slots, frame.around
         lead = as_bytes(slot.lead_ids)
         prefix_with_lead = prefix + lead
@@ -105,19 +107,24 @@ class PromptBuilder:
                 return Prompt(prefix_with_lead, chunk[len(lead) :] + ending, output)
             return Prompt(prefix, chunk + ending, output)
 
-        chunked = split_into_chunks(self.form, self._tokenize_in(slot), passages, frame.budget, max_chunks)
-        return [(list(map(prompt, chunks)), truncated) for chunks, truncated in chunked]
+        split = split_into_windows(self.form, self._tokenize_in(slot), passages, frame.budget, max_chunks)
+        return [(list(map(prompt, windows)), cut) for windows, cut in split]
 
     def group_prompt(
-        self, frame: PromptFrame, passages: Sequence[str], output: OutputSpec
-    ) -> tuple[Prompt, list[bool]]:
-        """One prompt that holds all the passages, and which of them were cut."""
-        filled, truncated = shrink_to_fit(
-            self.form, list(map(self._tokenize_in, frame.slots)), passages, frame.budget
+        self,
+        frame: PromptFrame,
+        passages: Sequence[Passage | str],
+        output: OutputSpec,
+        documents: dict[Passage, LongDocument] | None = None,
+    ) -> tuple[Prompt, list[Excerpt | None]]:
+        """One prompt that holds all the passages, and the excerpts of those that were cut."""
+        slots = list(map(self._tokenize_in, frame.slots))
+        filled, excerpts = shrink_to_fit(
+            self.form, slots, passages, frame.budget, {} if documents is None else documents
         )
         prefix, *after_each = frame.around
         suffix = b"".join(passage + after for passage, after in zip(filled, after_each, strict=True))
-        return Prompt(prefix, suffix, output), truncated
+        return Prompt(prefix, suffix, output), excerpts
 
     def answer_tokens(self, answers: Sequence[str], *, check: bool = True) -> list[tuple[int, ...]]:
         """The tokens of each answer, as the model would generate them after the prompt."""
@@ -149,9 +156,11 @@ class PromptBuilder:
 
     def _tokenize_in(self, slot: Slot) -> Tokenize[bytes]:
         def tokenize(texts: list[str], max_tokens: int) -> list[FilledSlot]:
-            own_tokens = slot.own_tokens
-            filled = self.tokenizer.text.fill(slot, texts, max_tokens)
-            return [FilledSlot(slot, ids, len(ids) // TOKEN_BYTES - own_tokens) for ids in filled]
+            own_tokens, tokenizer = slot.own_tokens, self.tokenizer.text
+            return [
+                FilledSlot(slot, ids, len(ids) // TOKEN_BYTES - own_tokens, text, tokenizer)
+                for text, ids in zip(texts, tokenizer.fill(slot, texts, max_tokens), strict=True)
+            ]
 
         return tokenize
 

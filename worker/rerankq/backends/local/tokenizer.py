@@ -5,9 +5,10 @@ the tokenizer would be their limit.
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import filterfalse, takewhile
+from itertools import accumulate, filterfalse, takewhile
 from typing import Any
 
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
@@ -53,6 +54,11 @@ class FilledSlot:
     ids: bytes
     tokens: int
     """Of the text alone."""
+    text: str
+    tokenizer: "TextTokenizer"
+
+    def offsets(self, counts: Sequence[int]) -> list[int]:
+        return self.tokenizer.offsets(self.slot, self.text, counts)
 
     def window(self, start: int, size: int) -> bytes:
         if self.tokens <= size:
@@ -127,6 +133,36 @@ class TextTokenizer:
             for index, ids in zip(pending, encoded, strict=True):
                 filled[index] = ids
         return filled
+
+    def offsets(self, slot: Slot, text: str, counts: Sequence[int]) -> list[int]:
+        """For each number of tokens from the start of a text in a slot, the characters that they hold."""
+        start, skipped = self._cached_words_before(text, min(counts)) if self.has_cache else (0, 0)
+        enough = max(counts) - skipped + UNSTABLE_TOKENS
+        characters = enough * FIRST_CHARACTERS_PER_TOKEN
+        while len(ends := self._token_ends(slot, text[start : start + characters])) < enough:
+            if start + characters >= len(text):
+                break
+            characters *= 4
+        return [start + ends[min(count - skipped, len(ends) - 1)] for count in counts]
+
+    def _cached_words_before(self, text: str, tokens: int) -> tuple[int, int]:
+        """The characters and tokens of the whole words before a token. Offsets cost more than look-ups."""
+        words = text[: tokens * FIRST_CHARACTERS_PER_TOKEN].split(" ")[:-1]
+        totals = list(accumulate(map(len, self._encode_plain(words)), initial=0))
+        count = bisect_left(totals, tokens * TOKEN_BYTES, lo=1) - 1
+        return sum(map(len, words[:count])) + count, totals[count] // TOKEN_BYTES
+
+    def _token_ends(self, slot: Slot, text: str) -> list[int]:
+        """0, and then where each token of the text ends."""
+        lead = (ANCHOR if slot.anchored else "") + slot.lead
+        [encoding] = self._tokenizer.encode_batch([lead + text], add_special_tokens=False)
+        ends = []
+        for id_, (_, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            ends += [max(end - len(lead), 0)] * (
+                len(self._spelled_out([id_])) if id_ in self.control_ids else 1
+            )
+        own_tokens = len(slot.lead_ids) + (self._anchor_bytes // TOKEN_BYTES if slot.anchored else 0)
+        return [0, *ends[own_tokens:]]
 
     def _encode_in(self, slot: Slot, texts: list[str]) -> list[bytes]:
         if not (slot.anchored or slot.lead or slot.trail):

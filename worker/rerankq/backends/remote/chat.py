@@ -235,7 +235,7 @@ class _ChatStageModel:
 
 
 class ChatScorer(_ChatStageModel):
-    """A chat model as a pointwise scorer, with one call for each passage or chunk."""
+    """A chat model as a pointwise scorer, with one call for each passage or window."""
 
     def expected_seconds(self, passages: list[Passage]) -> float:
         return self._backend.caller.expected_seconds(len(passages))
@@ -244,8 +244,8 @@ class ChatScorer(_ChatStageModel):
         frame = await asyncio.to_thread(self._builder.frame, request.query, 1)
 
         async def score_one(position: int) -> None:
-            text, max_chunks = request.passages[position].text, request.query.max_chunks
-            prompts, truncated = await asyncio.to_thread(self._builder.prompts, frame, text, max_chunks)
+            passage, max_chunks = request.passages[position], request.query.max_chunks
+            prompts, cut = await asyncio.to_thread(self._builder.prompts, frame, passage, max_chunks)
             values = []
             for prompt in prompts:
                 if (reply := await self._ask(prompt, request, sink)) is None:
@@ -258,7 +258,11 @@ class ChatScorer(_ChatStageModel):
                     sink.failure = "model_error"
                     return
                 values.append(value)
-            sink.scores[position] = Score(max(values), truncated, frame.budget.query_truncated)
+            best, query_truncated = max(values), frame.budget.query_truncated
+            if cut:
+                sink.scores[position] = cut.score(best, values.index(best), query_truncated)
+            else:
+                sink.scores[position] = Score(best, False, query_truncated)
 
         await self._backend.caller.for_each(request, list(request.passages), score_one)
 
@@ -283,10 +287,12 @@ class ChatJudge(_ChatStageModel):
         )
 
     async def _compare_one(self, request: ScoreRequest, comparison: Comparison, sink: ScoreSink) -> None:
-        texts = [request.passages[position].text for position in comparison.positions]
-        labels = self._form.labels_for(len(texts))
-        frame = await asyncio.to_thread(self._builder.frame, request.query, len(texts))
-        prompt, comparison.truncated = await asyncio.to_thread(self._builder.group_prompt, frame, texts)
+        passages = [request.passages[position] for position in comparison.positions]
+        labels = self._form.labels_for(len(passages))
+        frame = await asyncio.to_thread(self._builder.frame, request.query, len(passages))
+        prompt, comparison.excerpts = await asyncio.to_thread(
+            self._builder.group_prompt, frame, passages, request.long_documents
+        )
         comparison.query_truncated = frame.budget.query_truncated
         is_complete = functools.partial(has_complete_ranking, labels=labels) if self._reads_ranking else None
         if (reply := await self._ask(prompt, request, sink, is_complete)) is None:

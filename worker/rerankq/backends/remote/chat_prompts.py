@@ -10,14 +10,17 @@ from tokenizers import Tokenizer
 
 from rerankq.backends.truncation import (
     PLACEHOLDER,
+    Cut,
     PassageBudget,
     check_room,
     fit_query,
     shrink_to_fit,
-    split_into_chunks,
+    split_into_windows,
+    unescaped_offsets,
 )
+from rerankq.backends.windows import LongDocument
 from rerankq.prompt_formats import PromptFormat
-from rerankq.ranking.types import ModelError, Query
+from rerankq.ranking.types import Excerpt, ModelError, Passage, Query
 
 # Room for the server's chat template.
 CHAT_TEMPLATE_TOKENS = 64
@@ -33,6 +36,7 @@ class MeasuredText(NamedTuple):
 
     text: str
     token_ends: list[int]
+    unescaped: str
 
     @property
     def tokens(self) -> int:
@@ -42,6 +46,14 @@ class MeasuredText(NamedTuple):
         first = self.token_ends[start - 1] if start else 0
         last = self.token_ends[start + size - 1] if start + size < self.tokens else None
         return self.text[first:last]
+
+    def offsets(self, counts: Sequence[int]) -> list[int]:
+        ends = [self.token_ends[count - 1] for count in counts]
+        return unescaped_offsets(self.unescaped, _escape_control_tokens, ends)
+
+
+def _escape_control_tokens(text: str) -> str:
+    return _CONTROL_START.sub(r"\g<0> ", text)
 
 
 class ChatFrame(NamedTuple):
@@ -96,23 +108,24 @@ class ChatPromptBuilder:
         slots = [(name, self._tokenize) for name in PLACEHOLDER.findall(template) if name != "document"]
         return ChatFrame(template, *fit_query(self._form, query, slots, self._room))
 
-    def prompts(self, frame: ChatFrame, passage: str, max_chunks: int) -> tuple[list[str], bool]:
-        """A prompt for each chunk of one passage, and whether some of it is left out."""
-        [(chunks, truncated)] = split_into_chunks(
-            self._form, self._tokenize, [passage], frame.budget, max_chunks
-        )
-        return [frame.filled([chunk]) for chunk in chunks], truncated
+    def prompts(self, frame: ChatFrame, passage: Passage, max_chunks: int) -> tuple[list[str], Cut | None]:
+        """A prompt for each window of one passage, and how it was cut, if it was."""
+        [(windows, cut)] = split_into_windows(self._form, self._tokenize, [passage], frame.budget, max_chunks)
+        return [frame.filled([window]) for window in windows], cut
 
-    def group_prompt(self, frame: ChatFrame, passages: Sequence[str]) -> tuple[str, list[bool]]:
-        """One prompt that holds all the passages, and which of them were cut."""
-        fitted, truncated = shrink_to_fit(
-            self._form, [self._tokenize] * len(passages), passages, frame.budget
-        )
-        return frame.filled(fitted), truncated
+    def group_prompt(
+        self, frame: ChatFrame, passages: Sequence[Passage], documents: dict[Passage, LongDocument]
+    ) -> tuple[str, list[Excerpt | None]]:
+        """One prompt that holds all the passages, and the excerpts of those that were cut."""
+        slots = [self._tokenize] * len(passages)
+        fitted, excerpts = shrink_to_fit(self._form, slots, passages, frame.budget, documents)
+        return frame.filled(fitted), excerpts
 
     def _tokenize(self, texts: list[str], max_tokens: int) -> list[MeasuredText]:
-        escaped = [_CONTROL_START.sub(r"\g<0> ", text) for text in texts]
-        return [MeasuredText(text, self._token_ends(text, max_tokens)) for text in escaped]
+        return [
+            MeasuredText(escaped, self._token_ends(escaped, max_tokens), text)
+            for text, escaped in zip(texts, map(_escape_control_tokens, texts), strict=True)
+        ]
 
     def _token_ends(self, text: str, max_tokens: int) -> list[int]:
         """Where each token ends, for one more than `max_tokens` at most."""
