@@ -19,7 +19,14 @@ async def test_a_result_has_every_field():
     assert (sent["id"], sent["status"], sent["scored_by"], sent["metadata"]) == ("x", "ok", "fast", [1])
     score = sigmoid(3)
     assert sent["results"] == [
-        {"index": 1, "id": 4, "relevance_score": score, "scores": {"fast": score}, "truncated": False}
+        {
+            "index": 1,
+            "id": 4,
+            "relevance_score": score,
+            "scores": {"fast": score},
+            "truncated": False,
+            "span": None,
+        }
     ]
 
 

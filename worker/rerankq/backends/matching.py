@@ -105,7 +105,7 @@ class QueryMatches:
         terms = np.repeat(range(len(self._by_term)), list(map(len, self._by_term)))[order].tolist()
         weights = [self._rarity(own, near) for own in self._by_term]
         in_order = places[order].tolist()
-        scores = np.add(*(_sliding_bm25(in_order, terms, weights, width) for width in (near, far)))
+        scores = np.sum([_sliding_bm25(in_order, terms, weights, width) for width in (near, far)], axis=0)
         # Rounded, so that equal scores tie whatever the order of their sums, and the earliest wins.
         for number in np.argsort(-scores.round(6), kind="stable"):
             yield in_order[number]
