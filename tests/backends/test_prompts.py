@@ -213,6 +213,17 @@ def cached_builder():
     return PromptBuilder(PROFILES["classifier"].pointwise, tokenizer)
 
 
+def test_the_token_cache_changes_no_window():
+    page = Passage.of("Notes", f"{LONG} {'x' * 40} naïve  海龟 {LONG} {RELEVANT} {LONG}")
+    for size in range(5, 500, 23):
+        query = make_query(QUERY, max_document_tokens=size)
+        cached, plain = (
+            builder.prompts(builder.frame(query), [page], OutputSpec())
+            for builder in (cached_builder(), builder_of(MINILM, "classifier"))
+        )
+        assert cached == plain
+
+
 def test_of_a_huge_page_only_windows_are_tokenized(monkeypatch):
     builder, lengths = builder_of(MINILM, "classifier"), []
     encode = builder.tokenizer.text._encode

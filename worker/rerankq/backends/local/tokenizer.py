@@ -106,7 +106,8 @@ class TextTokenizer:
         self._control_tokens = control_tokens(stock)
         self.control_ids = frozenset(self._control_tokens)
         self.has_cache = cached_words > 0 and takes_words_alone(stock)
-        self._encode_plain = TokenCache(self._plain, cached_words).encode if self.has_cache else self._plain
+        self._cache = TokenCache(self._plain, cached_words)
+        self._encode_plain = self._cache.encode if self.has_cache else self._plain
         self._anchor_bytes = len(self._plain([ANCHOR])[0])
 
     def slot(self, name: str, lead: str, trail: str, anchored: bool) -> Slot:
@@ -136,7 +137,7 @@ class TextTokenizer:
 
     def offsets(self, slot: Slot, text: str, counts: Sequence[int]) -> list[int]:
         """For each number of tokens from the start of a text in a slot, the characters that they hold."""
-        start, skipped = self._cached_words_before(text, min(counts)) if self.has_cache else (0, 0)
+        start, skipped = self._cache.words_before(text, min(counts)) if self.has_cache else (0, 0)
         enough = max(counts) - skipped + UNSTABLE_TOKENS
         characters = enough * FIRST_CHARACTERS_PER_TOKEN
         while len(ends := self._token_ends(slot, text[start : start + characters])) < enough:
@@ -144,13 +145,6 @@ class TextTokenizer:
                 break
             characters *= 4
         return [start + ends[min(count - skipped, len(ends) - 1)] for count in counts]
-
-    def _cached_words_before(self, text: str, tokens: int) -> tuple[int, int]:
-        """The characters and tokens of the whole words before a token. Offsets cost more than look-ups."""
-        words = text[: tokens * FIRST_CHARACTERS_PER_TOKEN].split(" ")[:-1]
-        totals = list(accumulate(map(len, self._encode_plain(words)), initial=0))
-        count = bisect_left(totals, tokens * TOKEN_BYTES, lo=1) - 1
-        return sum(map(len, words[:count])) + count, totals[count] // TOKEN_BYTES
 
     def _token_ends(self, slot: Slot, text: str) -> list[int]:
         """0, and then where each token of the text ends."""
@@ -208,6 +202,14 @@ class TokenCache:
         self._encode = encode
         self._max_words = max_words
         self._known: dict[str, bytes] = {}
+
+    def words_before(self, text: str, tokens: int) -> tuple[int, int]:
+        """The characters and the tokens of the cached words that begin a text, short of so many tokens."""
+        words, known = text[: tokens * FIRST_CHARACTERS_PER_TOKEN].split(" ")[:-1], self._known
+        cached = map(known.__getitem__, takewhile(known.__contains__, words))
+        totals = list(accumulate(map(len, cached), initial=0))
+        count = bisect_left(totals, tokens * TOKEN_BYTES, lo=1) - 1
+        return sum(map(len, words[:count])) + count, totals[count] // TOKEN_BYTES
 
     def encode(self, texts: Sequence[str]) -> list[bytes]:
         known, encoded, with_new_words = self._known, [], {}
