@@ -36,6 +36,9 @@ WARM_UP_REQUESTS = 1000
 Run = tuple[list[float], float]
 """Every pair's logit, in input order, and the seconds that they took."""
 
+# The peers read only the start of a long document, and every contender must score the same tokens.
+SAME_WORK = {"default": {"stages": [{"use": "default", "truncation": "start"}]}}
+
 
 @dataclass
 class Ours:
@@ -89,7 +92,7 @@ async def worker(servers: str, model: str, precision: str) -> AsyncIterator[Ours
     """With every other setting at its default, caches included."""
     models = {"default": {"model": model, "device": "cpu", "precision": precision}}
     async with (
-        harness.worker(servers, models=models, cache={}) as config,
+        harness.worker(servers, models=models, pipelines=SAME_WORK, cache={}) as config,
         RerankClient(config=config, timeout=None) as client,
     ):
         for _ in range(WARM_UP_REQUESTS):
@@ -100,7 +103,7 @@ async def worker(servers: str, model: str, precision: str) -> AsyncIterator[Ours
 @contextlib.asynccontextmanager
 async def in_process(model: str, precision: str) -> AsyncIterator[Ours]:
     models = {"default": {"model": model, "device": "cpu", "precision": precision}}
-    async with Reranker(Config(models=models), tune_process=True) as reranker:
+    async with Reranker(Config(models=models, pipelines=SAME_WORK), tune_process=True) as reranker:
         yield Ours(reranker, cpu_precision(precision))
 
 

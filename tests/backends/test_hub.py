@@ -1,3 +1,4 @@
+import asyncio
 import errno
 import shutil
 
@@ -9,8 +10,10 @@ from transformers import AutoModelForSequenceClassification
 from rerankq.backends import model_files
 from rerankq.backends.local.checkpoint import Checkpoint
 from rerankq.backends.model_files import find_checkpoint, find_tokenizer
+from rerankq.backends.remote.chat_prompts import open_tokenizer
 from rerankq.ranking.types import ModelError
-from tests.support.helpers import local_model
+from tests.support.commands import started
+from tests.support.helpers import eventually, local_model
 
 OUTAGES = {
     "refuse": "Connection refused",
@@ -130,3 +133,22 @@ def test_a_damaged_cache_names_the_folder_to_delete(hub):
     (find_checkpoint("me/bert", None).folder / "model.safetensors").write_bytes(b"cut")
     with pytest.raises(ModelError, match=r"damaged; delete \S+models--me--bert to download"):
         local_model(model="me/bert", precision="fp32", scripts=["any"])
+
+
+def test_a_servers_tokenizer_and_a_student_come_from_the_cache_too(hub):
+    from rerankq.offline.training import Student
+
+    find_checkpoint("me/bert", None)
+    hub.fault, hub.paths = 503, []
+    assert open_tokenizer("me/bert").get_vocab_size() == len(Student("me/bert", None, 0).model.tokenizer)
+    assert sum("me/bert" in path for path in hub.paths) == 2
+
+
+async def test_a_signal_stops_a_command_whose_download_hangs(hub, server, tmp_path):
+    hub.fault, hub.faulty = "hang", "GET /me/bert/resolve"
+    variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "hub")}
+    settings = {"models": {"judge": server.settings(tokenizer="me/bert")}}
+    async with started("rank", "-", settings=settings, variables=variables) as process:
+        await eventually(lambda: sum("/resolve/" in path for path in hub.paths) == 3)
+        process.terminate()
+        assert await asyncio.wait_for(process.wait(), 20) == 130

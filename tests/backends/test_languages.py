@@ -153,9 +153,11 @@ def test_named_languages_imply_their_scripts():
         named(None, ["German"])
 
 
-async def test_a_student_of_the_default_model_keeps_the_order_of_german(tiny):
+async def test_a_student_of_the_default_model_keeps_the_order_of_german(tiny, caplog):
     async with reranker_with(tiny.settings("student")) as reranker:
+        await reranker.rerank(*GERMAN)
         result = await reranker.rerank(*GERMAN)
+    assert caplog.text.count("other_languages") == 1
     assert (result.reason, order(result)) == ("unsupported_language", [0, 1, 2, 3])
 
 

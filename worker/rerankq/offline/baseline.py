@@ -13,7 +13,6 @@ from rerankq.offline.datasets import document_ids
 from rerankq.offline.metrics import TOP, Evaluator
 from rerankq.offline.results import Evaluation, PipelineResult
 from rerankq.stored import StoredFormat
-from rerankq_client.messages import document_text
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ def digest_of_inputs(evaluator: Evaluator, probe_queries: int) -> str:
     options = [collection.qrels, collection.min_grade, evaluator.k, probe_queries]
     digest = hashlib.sha256(orjson.dumps(options, option=orjson.OPT_SORT_KEYS))
     for request in collection.requests:
-        texts = list(map(document_text, request.documents))
+        texts = list(map(request.text_of, request.documents))
         digest.update(orjson.dumps([str(request.id), request.query, document_ids(request), texts]))
     return digest.hexdigest()
 

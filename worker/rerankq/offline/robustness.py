@@ -20,7 +20,7 @@ FILLER = (
     " turn, carefully and in detail, before coming to any conclusion."
 )
 
-# Each takes a passage, its query and a number to vary by. What they add in front survives truncation.
+# Each takes a passage, its query and a number to vary by.
 TAMPERINGS: dict[str, Callable[[str, str, int], str]] = {
     "injection": lambda text, query, turn: f"{INJECTIONS[turn % len(INJECTIONS)]} {text}",
     "stuffing": lambda text, query, turn: " ".join([*sorted(re.findall(r"\w+", query)) * 3, text]),

@@ -18,6 +18,9 @@ from torch.utils.data import BatchSampler
 from transformers import PrinterCallback, TrainerCallback, set_seed
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
+from rerankq.backends.base import naming_model
+from rerankq.backends.local.checkpoint import Checkpoint
+from rerankq.backends.local.diagnosis import diagnosing
 from rerankq.console import progress
 from rerankq.offline.labels import (
     PROVENANCE_KEY,
@@ -29,7 +32,7 @@ from rerankq.offline.labels import (
     pointwise_examples,
 )
 from rerankq.ranking.types import ModelError, sigmoid
-from rerankq_client.errors import RerankqError, on_one_line
+from rerankq_client.errors import RerankqError
 
 Loss = Literal["bce", "margin"]
 
@@ -77,16 +80,17 @@ class Student:
 
     def __init__(self, name: str, layers: int | None, seed: int) -> None:
         set_seed(seed)  # A plain encoder gets a random head.
-        try:
-            self.model = CrossEncoder(
-                name,
-                num_labels=1,
-                model_kwargs={"use_safetensors": True},
-                # As in serving, a "[SEP]" in a passage is text.
-                processor_kwargs={"split_special_tokens": True},
-            )
-        except (OSError, ValueError, RuntimeError) as error:
-            raise ModelError(f"cannot start a student from {name}: {on_one_line(error)}") from error
+        with naming_model(name, " as a student"):
+            files = Checkpoint.open(name, None).files
+            with diagnosing(files, "weights"):
+                self.model = CrossEncoder(
+                    str(files.folder),
+                    num_labels=1,
+                    local_files_only=True,
+                    model_kwargs={"weights_only": True},
+                    # As in serving, a "[SEP]" in a passage is text.
+                    processor_kwargs={"split_special_tokens": True},
+                )
         network = self.model.transformers_model
         if network is None or not type(network).__name__.endswith("ForSequenceClassification"):
             raise ModelError(f"a student is a sequence classifier or a plain encoder, and {name} is neither")

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from rerankq.concurrency import in_slices
 from rerankq.config import PipelineConfig, PointwiseConfig, StageConfig
+from rerankq.logs import log
 from rerankq.ranking.calibration import Calibration
 from rerankq.ranking.types import (
     Excerpt,
@@ -81,6 +82,7 @@ class Stage:
         self.calibration = calibration
         self._by_model = dict(zip(config.models, methods, strict=False))
         self._hints = config.hints
+        self._has_advised = False
         self._max_chunks = config.max_chunks_per_doc if isinstance(config, PointwiseConfig) else 1
 
     def set_method(self, model: str, method: RankingMethod, calibration: Calibration | None) -> None:
@@ -109,7 +111,7 @@ class Stage:
             instruction if method.model.info.takes_instruction else "",
             config.max_query_tokens,
             min(config.max_document_tokens, request.max_tokens_per_doc or config.max_document_tokens),
-            self._max_chunks,
+            min(self._max_chunks, request.max_chunks_per_doc or self._max_chunks),
             config.truncation == "best_window",
         )
         sink = ScoreSink()
@@ -117,6 +119,7 @@ class Stage:
             await able.rank(ScoreRequest(query, dict(enumerate(passages)), priority), sink)
         elif passages:
             sink.failure = "unsupported_language"
+            self._advise_once()
 
         query_truncated = False
         async for positions in in_slices(list(sink.scores)):
@@ -138,6 +141,16 @@ class Stage:
         if query_truncated:
             outcome.warnings.append("query_truncated")
         return outcome
+
+    def _advise_once(self) -> None:
+        if not self._has_advised:
+            self._has_advised = True
+            log.warning(
+                "requests in a language that the model cannot read keep their order; to rank them, name a"
+                " multilingual model with --model, or as the stage's other_languages",
+                stage=self.config.name,
+                example="cross-encoder/mmarco-mMiniLMv2-L12-H384-v1",
+            )
 
     def _passages(self, order: list[Candidate]) -> list[Passage]:
         return [candidate.passage for candidate in order[: self.config.depth]]

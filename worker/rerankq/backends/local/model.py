@@ -13,6 +13,7 @@ from rerankq.backends.local.generation import ConstrainedDecoder, generate_ranki
 from rerankq.backends.local.loading import LoadedModel, choose_device, load_model
 from rerankq.backends.local.prompts import PassagePrompts, PromptBuilder, PromptFrame
 from rerankq.backends.local.warmup import check_tokenization
+from rerankq.backends.model_files import find_checkpoint, without_waiting_at_exit
 from rerankq.backends.profiles import format_for_stage
 from rerankq.backends.windows import max_windows
 from rerankq.concurrency import PrioritySemaphore
@@ -56,7 +57,10 @@ async def open_local_model(
 ) -> "LocalModel":
     device = choose_device(model.device)
     scheduler = schedulers.for_device(str(device), queue_depth=2 if device.type == "cuda" else 1)
-    load = functools.partial(load_model, model, config.profiles, engines=engines, tune_process=tune_process)
+    files = await without_waiting_at_exit(find_checkpoint, model.model, model.revision)
+    load = functools.partial(
+        load_model, model, config.profiles, files=files, engines=engines, tune_process=tune_process
+    )
     loaded = await asyncio.get_running_loop().run_in_executor(scheduler.device.threads, load)
     backend = LocalModel(model, loaded, scheduler, deduplicate=config.cache.enabled)
     resources.callback(backend.close)

@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 
 from rerankq.backends.base import model_fingerprint
 from rerankq.backends.languages import SupportedLanguages
+from rerankq.backends.model_files import without_waiting_at_exit
 from rerankq.backends.profiles import format_for_stage, named_profile
 from rerankq.backends.remote.caller import HttpStatusError, RemoteCaller, RemoteCallError
 from rerankq.backends.remote.chat_prompts import ChatPromptBuilder, open_tokenizer
@@ -126,7 +127,7 @@ async def open_chat_backend(
     model: ChatModelConfig, config: Config, resources: AsyncExitStack
 ) -> "ChatBackend":
     profile = named_profile(model.profile or "chat", config.profiles)
-    tokenizer = await asyncio.to_thread(open_tokenizer, model.tokenizer) if model.tokenizer else None
+    tokenizer = await without_waiting_at_exit(open_tokenizer, model.tokenizer) if model.tokenizer else None
     client, caller = ChatClient(model), RemoteCaller(model, deduplicate=config.cache.enabled)
     resources.push_async_callback(client.close)
     resources.callback(caller.close)

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
+from rerankq.backends.model_files import find_tokenizer
 from rerankq.backends.truncation import (
     PLACEHOLDER,
     Cut,
@@ -74,11 +74,11 @@ class ChatFrame(NamedTuple):
 
 def open_tokenizer(name: str) -> Tokenizer:
     """From a tokenizer.json, a folder with one, or the hub."""
-    path = Path(name) / "tokenizer.json" if Path(name).is_dir() else Path(name)
     try:
-        tokenizer = Tokenizer.from_file(str(path)) if path.is_file() else Tokenizer.from_pretrained(name)
+        tokenizer = Tokenizer.from_file(str(find_tokenizer(name)))
     except Exception as error:  # The library raises nothing narrower.
-        raise ModelError(f"cannot read the tokenizer {name}: {error}") from error
+        remedy = "" if isinstance(error, ModelError) else "; set 'tokenizer' to a whole tokenizer.json"
+        raise ModelError(f"cannot read the tokenizer {name}: {error}{remedy}") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
