@@ -7,6 +7,7 @@ from pydantic import ConfigDict
 
 from rerankq_client.blocking import BlockingRerankClient
 from rerankq_client.errors import RerankqError, needing_extra
+from rerankq_client.messages import Ranked, Status
 
 with needing_extra("langchain", "RerankqCompressor"):
     from langchain_core.callbacks import Callbacks
@@ -29,7 +30,7 @@ class RerankqCompressor(BaseDocumentCompressor):
     def compress_documents(
         self, documents: Sequence[Document], query: str, callbacks: Callbacks | None = None
     ) -> Sequence[Document]:
-        """Returns copies, with `relevance_score` and `rerank_status` in their metadata. Raises if refused."""
+        """Returns copies, with the score, the status and any span in their metadata. Raises if refused."""
         if not documents:
             return []
         candidates = [{"id": document.id, "text": document.page_content} for document in documents]
@@ -37,13 +38,11 @@ class RerankqCompressor(BaseDocumentCompressor):
         result = self.client.rerank(query, candidates, **options)
         if result.error:
             raise RerankqError(f"{result.error.code}: {result.error.message}")
-        return [
-            _with_metadata(
-                documents[each.index], relevance_score=each.relevance_score, rerank_status=result.status
-            )
-            for each in result.results
-        ]
+        return [_with_result(documents[each.index], each, result.status) for each in result.results]
 
 
-def _with_metadata(document: Document, **added: Any) -> Document:
+def _with_result(document: Document, ranked: Ranked, status: Status) -> Document:
+    added: dict[str, Any] = {"relevance_score": ranked.relevance_score, "rerank_status": status}
+    if ranked.span:
+        added["rerank_span"] = ranked.span
     return document.model_copy(update={"metadata": document.metadata | added})

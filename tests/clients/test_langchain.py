@@ -27,11 +27,14 @@ async def test_it_reranks_what_a_retriever_found(config):
             passed = await RerankqCompressor(client=client, min_score=0.01).acompress_documents(
                 DOCUMENTS, QUERY
             )
+            page = Document(f"{IRRELEVANT} " * 200 + RELEVANT)
+            (long,) = await compressor.acompress_documents([page], QUERY)
             with pytest.raises(RerankqError, match="unknown_pipeline"):
                 await RerankqCompressor(client=client, pipeline="nope").acompress_documents(DOCUMENTS, QUERY)
     assert (best.id, best.page_content) == ("kb-4", RELEVANT)
     assert best.metadata == {"page": 7, "rerank_status": "ok", "relevance_score": pytest.approx(1, abs=0.5)}
     assert [document.id for document in passed] == ["kb-4"]
+    assert RELEVANT in page.page_content[slice(*long.metadata["rerank_span"])]
     assert DOCUMENTS[1].metadata == {"page": 7}
 
 

@@ -155,3 +155,20 @@ async def test_a_judge_that_gives_no_answer_fails_its_check():
     [stage] = pipeline_of({"j": PerfectJudge(fails=lambda _: True)}, [{"use": "j", "mode": "setwise"}]).stages
     with pytest.raises(ModelError, match="no usable answer"):
         await stage.methods[0].self_check()
+
+
+@pytest.mark.parametrize("mode", ["listwise", "setwise"])
+async def test_a_judge_that_goes_by_position_is_refused_unless_it_keeps_the_order(mode, caplog):
+    class ByPosition(PerfectJudge):
+        async def compare(self, request, comparisons, sink):
+            for comparison in comparisons:
+                comparison.scores = [self._bias, 0]
+
+    def check(bias):
+        [stage] = pipeline_of({"j": ByPosition(bias=bias)}, [{"use": "j", "mode": mode}]).stages
+        return stage.methods[0].self_check()
+
+    await check(bias=1)
+    assert "chose by position" in caplog.text
+    with pytest.raises(ModelError, match="chose the last passage shown"):
+        await check(bias=-1)

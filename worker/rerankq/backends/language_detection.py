@@ -34,6 +34,7 @@ _ENGLISH_WORDS = re.compile(
     r" (?:(?:and|with|from|this|which|what|when|how|why|who|does|you|your|they|their|its|not|were|would|been"
     r"|can be|is an?|(?:of|in|to|is|on|for|at|by|as|are|was|that) the) |the (?:[a-z]{7}|[a-z]+[dfklrsw]\b))"
 )
+_SENTENCE_END = re.compile(r"\w\w\w ?[.?!](?:\s|$)")
 _PUNCTUATION = '¿¡?!.,;:"“”„«»'
 
 
@@ -81,7 +82,12 @@ def _are_other_passages(texts: list[str], majority: int, query: str, readable: f
         return False
     if sum(_lead(language, " ".join(words), readable) > 0 for _, words in phrases) < majority:
         return False
-    return are_sentences or _lead(language, query.lower(), readable) > QUERY_MARGIN
+    if not are_sentences:
+        return _lead(language, query.lower(), readable) > QUERY_MARGIN
+    # With no full stop they could still be long titles or lists of names, so the query must agree.
+    are_punctuated = 2 * sum(_has_sentence_end(text) for text, _ in phrases) >= majority
+    own_words = [word for word in query.lower().split() if word not in pooled] or [query.lower()]
+    return are_punctuated or _lead(language, f" {' '.join(own_words)} ", readable) > PASSAGES_MARGIN
 
 
 def _is_other_query(query: str, passages: Sequence[Passage], readable: frozenset[str]) -> bool:
@@ -103,6 +109,10 @@ def _ordinary_words(text: str) -> list[str]:
     # The particles of names, such as "de la", are short.
     letters = sum(len(word) for word in words if len(word) > 2)
     return words if letters >= MIN_ORDINARY_SHARE * len(text) else []
+
+
+def _has_sentence_end(text: str) -> bool:
+    return len(text) == SAMPLED_CHARACTERS or _SENTENCE_END.search(text) is not None
 
 
 def _is_sentence(text: str, ordinary_words: list[str]) -> bool:

@@ -157,6 +157,9 @@ class ComparisonMethod(ABC):
         if preference < 0:
             raise self_check_error("it preferred a plainly irrelevant passage to a relevant one")
         if preference == 0:
+            # A model that always picks the first passage leaves an order as it is. Any other scrambles it.
+            if await self.order(comparator) != [0, 1]:
+                raise self_check_error("it chose the last passage shown, whether relevant or not")
             log.warning(
                 "a model chose by position between a relevant and an irrelevant passage",
                 model=self.model.info.name,
