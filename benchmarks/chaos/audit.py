@@ -11,6 +11,7 @@ from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
+from benchmarks.chaos.cluster import OFFSETS_TOPIC
 from rerankq import Config, Result
 from rerankq.kafka.health import retry_forever
 from rerankq.kafka.offsets import Commit, CommitMetadata
@@ -19,6 +20,7 @@ from rerankq_client.connection import open_admin, open_consumer
 INTERVAL_S = 0.2
 INSPECTION_TIMEOUT_S = 5
 HEALING_TIMEOUT_S = 60
+COMMIT_KEY_VERSION = (1).to_bytes(2)
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Audit:
         self._answers: Counter[object] = Counter()
         self._outcomes: Counter[str] = Counter()
         self._latencies: dict[float, float] = {}
+        self._started_at = time.time()
+        self._last_commits: Counter[bytes] = Counter()
         self._committed_early: set[str] = set()
         self._checked_below: Counter[TopicPartition] = Counter()
 
@@ -91,23 +95,25 @@ class Audit:
         kafka = self._kafka
         requests = await self._partitions_of(kafka.requests_topic, kafka.bulk_requests_topic)
         results = await self._partitions_of(kafka.results_topic, kafka.bulk_results_topic)
-        if self._positions.keys() != set(results):
-            self._consumer.assign(results)
-            for partition in results:
+        read = [*results, *await self._partitions_of(OFFSETS_TOPIC)]
+        if self._positions.keys() != set(read):
+            self._consumer.assign(read)
+            for partition in read:
                 self._consumer.seek(partition, self._positions.setdefault(partition, 0))
         # Commits first: a result that was acknowledged before one of them is then sure to be read.
         commits = await self._admin.list_consumer_group_offsets(kafka.group_id, None, requests)
-        ends = await self._consumer.end_offsets(requests + results)
-        while any(self._positions[partition] < ends[partition] for partition in results):
-            self._count(await self._consumer.getone())
+        ends = await self._consumer.end_offsets(requests + read)
+        while any(self._positions[partition] < ends[partition] for partition in read):
+            record = await self._consumer.getone()
+            self._positions[TopicPartition(record.topic, record.partition)] = record.offset + 1
+            (self._check_commit if record.topic == OFFSETS_TOPIC else self._count)(record)
         for partition, commit in commits.items():
             offset = max(commit.offset, 0)
-            self._outcomes["backwards"] += offset < self._checked_below[partition]
             finished = CommitMetadata.read(Commit(offset, commit.metadata or "")).finished()
             for run in range(self._checked_below[partition], offset), *finished:
                 claimed = (record_id(*partition, each) for each in run)
                 self._committed_early.update(id for id in claimed if id not in self._answers)
-            self._checked_below[partition] = offset
+            self._checked_below[partition] = max(offset, self._checked_below[partition])
         return Report(
             acknowledged=len(self.acknowledged),
             missing=len(self.acknowledged - self._answers.keys()),
@@ -128,8 +134,19 @@ class Audit:
             for each in topic["partitions"]
         ]
 
+    def _check_commit(self, record: ConsumerRecord) -> None:
+        """Kafka's own log has every commit, in order. A coordinator shows only the last, and may be stale."""
+        # The key is a version, the group, the topic and the partition. The value is a version and the offset.
+        group = self._kafka.group_id.encode()
+        if record.key.startswith(COMMIT_KEY_VERSION + len(group).to_bytes(2) + group):
+            # A deleted topic's commits get a record with no value.
+            offset = int.from_bytes(record.value[2:10]) if record.value else 0
+            is_backwards = record.value and offset < self._last_commits[record.key]
+            if is_backwards and record.timestamp / 1000 >= self._started_at:
+                self._outcomes["backwards"] += 1
+            self._last_commits[record.key] = offset
+
     def _count(self, record: ConsumerRecord) -> None:
-        self._positions[TopicPartition(record.topic, record.partition)] = record.offset + 1
         result = Result.model_validate_json(record.value)
         self._answers[result.id] += 1
         if result.status in ("partial", "fallback"):

@@ -5,13 +5,14 @@ import signal
 
 import pytest
 
+from benchmarks.chaos.audit import auditing
 from benchmarks.chaos.cluster import Cluster
 from benchmarks.chaos.deployment import SLOW, Deployment, judge
 from benchmarks.chaos.faults import CLEAN, ROUGH, Fault, redis_dies, sigkill
 from benchmarks.chaos.run import SHORT_SESSION, ChaosRun
 from benchmarks.harness import own_topics
 from rerankq import Config, RerankClient
-from tests.support.kafka import GatedRanker, ids, running_worker
+from tests.support.kafka import GatedRanker, commit, ids, produce, running_worker
 from tests.support.programs import needs
 
 pytestmark = needs("redis-server")
@@ -38,6 +39,14 @@ async def test_the_audit_fails_a_worker_that_commits_too_early(cluster):
         report = await ChaosRun(deployment, [Fault(redis_dies, 2), Fault(sigkill, 2)], 500).run()
     assert report.committed_early
     assert report.missing
+
+
+async def test_the_audit_sees_a_commit_that_goes_backwards_for_a_moment(cluster):
+    await produce(config := Config(kafka=own_topics(cluster.bootstrap_servers, partitions=1)), b"", b"")
+    async with auditing(config) as audit:
+        for offset in 2, 0, 2:
+            await commit(config, config.kafka.requests_topic, offset)
+        assert (await audit.settled()).committed_backwards == 1
 
 
 async def test_rough_faults_lose_nothing(cluster):
