@@ -8,6 +8,7 @@ import trustme
 
 from rerankq.dev_broker import HOST, free_port
 from rerankq.kafka.worker import Worker
+from rerankq_client.connection import open_admin
 from tests.support.commands import get, read_until, started, until_ready
 from tests.support.helpers import eventually
 from tests.support.kafka import (
@@ -31,6 +32,16 @@ async def test_a_coordinator_that_moves_during_a_rebalance_replays_nothing(confi
         await produce(config, body(5), partition=0)
         await await_commit(config, 6)
     assert (ranker.seen, proxy.offset_fetches_to_fail) == ([5], 0)
+
+
+async def test_a_worker_leaves_its_group_even_if_the_coordinator_moves(config, proxied, proxy):
+    proxied.kafka.session_timeout_ms = 300_000
+    async with running_worker(proxied, GatedRanker()):
+        proxy.leaves_to_fail = 6
+    async with open_admin(config) as admin:
+        [description] = await admin.describe_consumer_groups([config.kafka.group_id])
+    [group] = description.to_object()["groups"]
+    assert (group["members"], proxy.leaves_to_fail) == ([], 0)
 
 
 async def test_an_expelled_worker_does_not_commit_over_its_successor(config, proxied, proxy):

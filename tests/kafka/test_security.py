@@ -246,6 +246,7 @@ async def test_a_worker_is_not_ready_while_the_broker_is_silent_and_can_still_st
             jvm.send_signal(signal.SIGCONT)
             await eventually(lambda: worker.is_ready)
             monkeypatch.setattr("rerankq.kafka.assignment.COMMIT_TIMEOUT_S", 0.1)
+            monkeypatch.setattr("rerankq.kafka.consumer.LEAVE_TIMEOUT_S", 0.1)
             monkeypatch.setattr("rerankq_client.connection.CLOSE_TIMEOUT_S", 0.1)
             jvm.send_signal(signal.SIGSTOP)
     finally:

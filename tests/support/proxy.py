@@ -6,7 +6,7 @@ import struct
 
 from rerankq.dev_broker import HOST, free_port
 
-METADATA, OFFSET_FETCH, FIND_COORDINATOR = 3, 9, 10
+METADATA, OFFSET_FETCH, FIND_COORDINATOR, LEAVE_GROUP = 3, 9, 10, 13
 NOT_COORDINATOR = 16
 
 
@@ -22,7 +22,7 @@ class KafkaProxy:
         self.bootstrap_servers = f"{HOST}:{self._bootstrap_port}"
         self.is_flowing = asyncio.Event()
         self.is_flowing.set()
-        self.offset_fetches_to_fail = 0
+        self.offset_fetches_to_fail = self.leaves_to_fail = 0
         self.metadata_requests: list[bytes] = []
         self._servers: list[asyncio.Server] = []
         self._connections: set[asyncio.Task] = set()
@@ -61,6 +61,11 @@ class KafkaProxy:
             with contextlib.closing(to_broker):
                 while True:  # One request at a time, as a broker serves them.
                     request = await self._read(from_client)
+                    if int.from_bytes(request[:2]) == LEAVE_GROUP and self.leaves_to_fail:
+                        self.leaves_to_fail -= 1
+                        # Version 1: the correlation id, a throttle time, and the error.
+                        _write(to_client, request[4:8] + struct.pack(">ih", 0, NOT_COORDINATOR))
+                        continue
                     _write(to_broker, request)
                     _write(to_client, self._rewrite(request, await self._read(from_broker)))
         self._connections.discard(asyncio.current_task())

@@ -1,15 +1,23 @@
 """What aiokafka's consumer, producer and admin client can do, but have no public method for."""
 
+import asyncio
+import contextlib
 from collections.abc import Collection, Mapping
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import NewTopic
+from aiokafka.client import CoordinationType
 from aiokafka.coordinator import protocol
-from aiokafka.errors import KafkaError, UnknownError, kafka_errors
+from aiokafka.errors import KafkaError, UnknownError, for_code, kafka_errors
 from aiokafka.partitioner import DefaultPartitioner
+from aiokafka.protocol.group import LeaveGroupRequest
 from aiokafka.structs import OffsetAndMetadata
 
-from rerankq_client.aiokafka_compat.network import ClusterClient
+from rerankq_client.aiokafka_compat.network import ClusterClient, muted_logs
+
+LEAVE_RETRY_S = 0.1
+# A connection of its own, since a request to join may be blocking the group's.
+LEAVE_CONNECTION = "leave"
 
 
 def cause_of_death(client: AIOKafkaConsumer | AIOKafkaProducer) -> BaseException | None:
@@ -66,6 +74,25 @@ async def commit_as_member(
         raise KafkaError("the worker was expelled from its group")
     offsets = {partition: OffsetAndMetadata(*commit) for partition, commit in commits.items()}
     await coordinator._do_commit_offsets(None, offsets)
+
+
+async def leave_group(consumer: AIOKafkaConsumer) -> None:
+    """Ends the consumer's membership. If the group is not told, it waits for the session to time out.
+
+    aiokafka tries only once, ignores the answer, and first waits for any rebalance to end.
+    """
+    coordinator, network = consumer._coordinator, ClusterClient.of(consumer)
+    with muted_logs():
+        closing = asyncio.create_task(coordinator.close())
+    request = LeaveGroupRequest(coordinator.group_id, coordinator.member_id)
+    has_left = not coordinator.member_id
+    while not has_left:
+        with contextlib.suppress(KafkaError):
+            node_id = await network.coordinator_lookup(CoordinationType.GROUP, coordinator.group_id)
+            response = await network.send(node_id, request, group=LEAVE_CONNECTION)
+            has_left = not for_code(response.error_code).retriable
+        await asyncio.sleep(0 if has_left else LEAVE_RETRY_S)
+    await asyncio.wait([closing])
 
 
 # Producing

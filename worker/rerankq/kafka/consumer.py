@@ -25,6 +25,7 @@ from rerankq.logs import log, log_throttled
 from rerankq_client.aiokafka_compat.clients import (
     commit_as_member,
     fetch_commits,
+    leave_group,
     position_of,
     raise_group_error,
     request_rebalance,
@@ -49,6 +50,7 @@ FETCH_RETRY_S = 0.2
 COMMIT_INTERVAL_S = 1
 SKIP_GAPS_EVERY_S = 1
 RANGE_TIMEOUT_S = 5
+LEAVE_TIMEOUT_S = 2
 
 
 class TopicConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
@@ -114,6 +116,11 @@ class TopicConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
         self._consumer = await resources.enter_async_context(connection)
         self._network = ClusterClient.of(self._consumer)
         self._network.on_end_offset = self._observe_end_offset
+        resources.push_async_callback(self._leave_group)
+
+    async def _leave_group(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(leave_group(self._consumer), LEAVE_TIMEOUT_S)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = self._task_group.create_task(work)
