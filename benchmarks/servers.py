@@ -10,7 +10,7 @@ from aiohttp import web
 from redis import Redis
 from redis.exceptions import RedisError
 
-from rerankq.backends.remote.chat import PROBE
+from rerankq.backends.remote.chat_probe import PROBE
 from rerankq.dev_broker import HOST, free_port
 
 KEY = "sk-right"

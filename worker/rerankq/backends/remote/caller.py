@@ -5,7 +5,7 @@ import contextlib
 import math
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from email.utils import parsedate_to_datetime
 from itertools import takewhile
 from typing import Any, TypeVar
@@ -27,7 +27,7 @@ MAX_FAILURES_IN_A_ROW = 3
 MAX_FAILING_REQUESTS = 100_000
 
 HINTS = {
-    400: "check the model's name and params",
+    400: "check the model's name, params and context_tokens",
     401: "check api_key",
     403: "check api_key",
     404: "check the model's name and base_url",
@@ -100,9 +100,19 @@ class RemoteCaller:
         self._health_check: asyncio.Task[Any] | None = None
         """A call that is left running past its deadline, to tell a hung server from a slow one."""
         self._is_down = False
+        self._background: set[asyncio.Task[Any]] = set()
 
     def close(self) -> None:
         self._end_health_check()
+        for task in self._background:
+            task.cancel()
+
+    def in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Runs work that no one request owns, until `close` at the latest."""
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+        return task
 
     def expected_seconds(self, calls: int) -> float:
         rounds = math.ceil(calls / self._config.max_concurrency)
@@ -143,13 +153,16 @@ class RemoteCaller:
         sink.stats.replies += 1
         return reply
 
-    async def call_with_retries(self, send: Send[T], priority: Priority) -> T:
-        """Never waits for a retry past the deadline. Raises `RemoteCallError`."""
+    async def call_with_retries(self, send: Send[T], priority: Priority, size: float = 1) -> T:
+        """Never waits for a retry past the deadline. Raises `RemoteCallError`.
+
+        `size` is how many ordinary calls this one is worth, which its time-out allows for.
+        """
         delays = backoff_delays(FIRST_BACKOFF_S, MAX_WAIT_S, BACKOFF_JITTER)
         retries_left = self._config.max_retries
         while True:
             try:
-                return await self._attempt(send, priority)
+                return await self._attempt(send, priority, size)
             # Anything at all, since an SDK passes on whatever a malformed reply or a broken stream raises.
             except Exception as error:
                 wait_s = _wait_before_retry(error, next(delays)) if retries_left else None
@@ -215,7 +228,7 @@ class RemoteCaller:
             log.error("a model's server has stopped answering", model=self._config.model, error=str(error))
         self._is_down = True
 
-    async def _attempt(self, send: Send[T], priority: Priority) -> T:
+    async def _attempt(self, send: Send[T], priority: Priority, size: float) -> T:
         queued_at = time.monotonic()
         async with (
             self._bulk_slots if priority.bulk else contextlib.nullcontext(),
@@ -226,13 +239,13 @@ class RemoteCaller:
                 raise ServerHungError
             if self._rate:
                 await self._rate.acquire()
-            return await self._send_with_timeout(send)
+            return await self._send_with_timeout(send, size)
 
-    async def _send_with_timeout(self, send: Send[T]) -> T:
+    async def _send_with_timeout(self, send: Send[T], size: float) -> T:
         started, call = time.monotonic(), asyncio.current_task()
         self._sending.add(call)
         try:
-            async with asyncio.timeout(self._config.timeout_seconds):
+            async with asyncio.timeout(size * self._config.timeout_seconds):
                 reply = await send()
         except TimeoutError:
             if self._answered_at > started:
@@ -248,7 +261,7 @@ class RemoteCaller:
         # The health check may have waited out a stall, which says nothing about the next call's time.
         if call is not self._health_check:
             self._end_health_check()
-            seconds = self._answered_at - started
+            seconds = (self._answered_at - started) / size
             average = self._seconds_per_call or seconds
             self._seconds_per_call = average + (seconds - average) / 4
         return reply

@@ -31,6 +31,12 @@ _CONTROL_START = re.compile(r"<(?=[|｜]|/?[\w:|]{1,40}>)|\[(?=/?[A-Za-z_]{0,20}
 _ESTIMATED_TOKEN = re.compile(r"\s?[A-Za-z]{1,6}|\s?\S|\s{1,8}")
 
 
+def most_tokens(prompt: str) -> int:
+    """A generous bound on a prompt's tokens: twice the estimate, and more for text that is not ASCII."""
+    estimate = sum(1 for _ in _ESTIMATED_TOKEN.finditer(prompt))
+    return CHAT_TEMPLATE_TOKENS + 2 * estimate + len(prompt.encode()) - len(prompt)
+
+
 class MeasuredText(NamedTuple):
     """A text, and where its tokens end. It is cut at those places, and never decoded from tokens."""
 
