@@ -1,4 +1,4 @@
-"""llama.cpp's server as a peer. `llama-server` must be on the PATH."""
+"""llama.cpp's server, as a peer and for tests. `llama-server` must be on the PATH."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.peers.tuning import Pairs
 
 SLOTS, CONTEXT_TOKENS = 4, 1024
-TYPES = gguf.GGMLQuantizationType
+TYPES, TOKEN = gguf.GGMLQuantizationType, gguf.TokenType
 WEIGHT_TYPES = {"bf16": TYPES.BF16, "fp16": TYPES.F16, "int8": TYPES.Q8_0}
 
 
@@ -31,19 +31,8 @@ class LlamaServer:
         self._yes, self._no = self._tokenizer.convert_tokens_to_ids(answers)
         path = Path(folder) / f"{precision}.gguf"
         write_gguf(model, path, WEIGHT_TYPES[precision])
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        self._url = f"http://127.0.0.1:{port}"
-        options = {"model": path, "port": port, "threads": len(os.sched_getaffinity(0)), "parallel": SLOTS}
-        options |= {"ctx-size": SLOTS * CONTEXT_TOKENS, "cache-ram": 0}
         # It ends with this process's group.
-        server = subprocess.Popen(
-            ["llama-server", *(str(x) for k, v in options.items() for x in (f"--{k}", v))]
-        )
-        while not self._is_ready():
-            if server.poll() is not None:
-                raise RuntimeError("llama-server did not start")
-            time.sleep(0.2)
+        _, self._url = start_server(path, SLOTS, CONTEXT_TOKENS, len(os.sched_getaffinity(0)))
 
     def logits(self, pairs: Pairs, at_once: int) -> list[float]:
         prompts = [self._prompt.format(query=query, document=document) for query, document in pairs]
@@ -57,12 +46,28 @@ class LlamaServer:
         logprobs = {each["id"]: each["logprob"] for each in first["top_logprobs"]}
         return logprobs[self._yes] - logprobs[self._no]
 
-    def _is_ready(self) -> bool:
-        try:
-            urlopen(f"{self._url}/health").close()
-        except (URLError, ConnectionError):
-            return False
-        return True
+
+def start_server(path: Path, slots: int, context_tokens: int, threads: int) -> tuple[subprocess.Popen, str]:
+    """The process and its URL, once it answers."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    options = {"model": path, "port": port, "threads": threads, "parallel": slots}
+    options |= {"ctx-size": slots * context_tokens, "cache-ram": 0}
+    server = subprocess.Popen(["llama-server", *(str(x) for k, v in options.items() for x in (f"--{k}", v))])
+    while not _is_ready(url):
+        if server.poll() is not None:
+            raise RuntimeError("llama-server did not start")
+        time.sleep(0.2)
+    return server, url
+
+
+def _is_ready(url: str) -> bool:
+    try:
+        urlopen(f"{url}/health").close()
+    except (URLError, ConnectionError):
+        return False
+    return True
 
 
 def write_gguf(model: str, path: Path, weight_type: gguf.GGMLQuantizationType) -> None:
@@ -78,13 +83,17 @@ def write_gguf(model: str, path: Path, weight_type: gguf.GGMLQuantizationType) -
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
 
-    bpe = json.loads(AutoTokenizer.from_pretrained(model).backend_tokenizer.to_str())["model"]
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    bpe = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+    tokens, special = sorted(bpe["vocab"], key=bpe["vocab"].get), tokenizer.get_added_vocab()
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
+    writer.add_token_list(tokens)
+    writer.add_token_types([TOKEN.CONTROL if token in special else TOKEN.NORMAL for token in tokens])
     writer.add_token_merges([" ".join(merge) for merge in bpe["merges"]])
     writer.add_bos_token_id(config.bos_token_id)
     writer.add_eos_token_id(config.eos_token_id)
+    writer.add_chat_template(tokenizer.chat_template)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in stock.named_parameters():
