@@ -40,9 +40,9 @@ def read_weights(folder):
     return checkpoint.load_model("classifier", torch.device("cpu"), torch.float32)
 
 
-async def scores(folder):
-    model = {"model": str(folder), "profile": "monot5", "self_check": False, "precision": "fp32"}
-    async with reranker_with(model | {"scripts": ["any"], "batch_tokens": 512}) as reranker:
+async def scores(folder, profile="monot5", **stage):
+    model = {"model": str(folder), "profile": profile, "self_check": False, "precision": "fp32"}
+    async with reranker_with(model | {"scripts": ["any"], "batch_tokens": 512}, stage) as reranker:
         result = await reranker.rerank(QUERY, [IRRELEVANT, RELEVANT])
     assert result.status == "ok"
     return [(ranked.index, ranked.relevance_score) for ranked in result.results]
@@ -70,6 +70,8 @@ async def test_t5_with_only_bin_weights_and_spiece_model_scores_as_its_modern_co
     assert Checkpoint.open(str(old), None).tokenizer(PASSAGES).input_ids == tokenizer(PASSAGES).input_ids
     expected = await scores(modern)
     assert await scores(old) == expected
+    pairwise = {"profile": "duot5", "mode": "pairwise", "all_pairs": True}
+    assert await scores(old, **pairwise) == await scores(modern, **pairwise)
     torch.save(model.state_dict(), old / BIN, _use_new_zipfile_serialization=False)
     assert await scores(old) == expected
 

@@ -8,6 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt,
 
 # Generous: a token for each character of "[100] > ".
 REPLY_TOKENS_PER_LABEL = 8
+# Stands for a "{" that starts no placeholder. It is a noncharacter, so no prompt holds it otherwise.
+LITERAL_BRACE = "\ufdd0"
 
 Mode = Literal["pointwise", "listwise", "pairwise", "setwise"]
 Readout = Literal["logits", "text"]
@@ -63,6 +65,11 @@ class PromptFormat(BaseModel):
         return any("{instruction}" in part for part in self.prompt)
 
     @property
+    def is_bare(self) -> bool:
+        """Whether it has nothing but placeholders and blanks."""
+        return not self.chat and not re.sub(r"\{\w+\}", "", "".join(self.prompt)).strip()
+
+    @property
     def min_passages(self) -> int:
         return 2 if self.passage else 1
 
@@ -83,6 +90,29 @@ class PromptFormat(BaseModel):
         return [
             re.sub(r"\{\w+\}", lambda match: values.get(match[0], match[0]), part) for part in self.prompt
         ]
+
+    def query_side(self, *, with_instruction: bool) -> str | None:
+        """For a classifier: the first side of the tokenizer's pair layout, if the prompt is such a pair."""
+        first, *rest = self.parts_for(1, with_instruction=with_instruction)
+        if rest == ["{document}"]:
+            return first
+        return "{query}" if self.is_bare else None
+
+
+class DeclaredFormat(PromptFormat):
+    """A pointwise prompt that a checkpoint declares. Its `answer_ids` are read, whatever they spell."""
+
+    without_instruction: tuple[str, ...]
+    """The prompt where there is no instruction."""
+    trimmed: tuple[str, ...] = ()
+    """The placeholders whose text loses the blanks around it."""
+
+    @property
+    def is_bare(self) -> bool:
+        return False  # Even its blanks are what the model was trained on.
+
+    def parts_for(self, count: int, *, with_instruction: bool) -> list[str]:
+        return list(self.prompt if with_instruction else self.without_instruction)
 
 
 class Profile(BaseModel):

@@ -40,6 +40,8 @@ SMALL_FILES = (
     *("tokenizer*.json", "*tokens*.json", "vocab*", "merges.txt", "tekken.json", "*.model", "*.jinja"),
 )
 MODULE_FOLDERS = "[0-9]*_*"
+# In the config.json of a student that `distill` saved.
+PROVENANCE_KEY = "rerankq"
 OTHER_FORMATS = {
     "adapter_config.json": "it is only an adapter; merge it into its base model, and name that folder",
     "*.gguf": "its weights are GGUF; name the original model, or serve it with llama.cpp and set 'base_url'",

@@ -23,13 +23,31 @@ def _built_in() -> dict[str, Profile]:
     }
     table["first"]["listwise"] = table["first"]["listwise_logits"]
     table["mxbai-rerank-large-v2"] = {"pointwise": table["mxbai-rerank-base-v2"]["pointwise"] | {"offset": 6}}
+    for name in ("rankzephyr", "first"):
+        table[f"{name}-2025"] = {
+            key: _as_reworded(value) if isinstance(value, dict) else value
+            for key, value in table[name].items()
+        }
     return {name: Profile.model_validate(profile) for name, profile in table.items()}
+
+
+def _as_reworded(form: dict[str, str]) -> dict[str, str]:
+    """A prompt as rank_llm has worded it since June 2025, after its models were trained."""
+    prompt = form["prompt"].replace("\n\n", "\n").replace("a alphabetical", "an alphabetical")
+    return form | {
+        "system": form["system"].removesuffix("."),
+        "prompt": prompt.replace("Only respond", "Answer concisely and directly and only respond"),
+    }
 
 
 PROFILES = _built_in()
 
 _CHECKPOINTS = {
-    "qwen3-reranker": [f"Qwen/Qwen3-Reranker-{size}" for size in ("0.6B", "4B", "8B")],
+    "qwen3-reranker": [
+        *(f"Qwen/Qwen3-Reranker-{size}" for size in ("0.6B", "4B", "8B")),
+        *(f"tomaarsen/Qwen3-Reranker-{size}-seq-cls" for size in ("0.6B", "4B", "8B")),
+        "vllm-project/Qwen3-Reranker-0.6B-seq-cls",
+    ],
     "mxbai-rerank-base-v2": ["mixedbread-ai/mxbai-rerank-base-v2"],
     "mxbai-rerank-large-v2": ["mixedbread-ai/mxbai-rerank-large-v2"],
     "bge-reranker-v2-gemma": ["BAAI/bge-reranker-v2-gemma"],
@@ -58,14 +76,17 @@ def choose_profile(
     checkpoint: str, architecture: str, named: str | None, own: Mapping[str, Profile] | None = None
 ) -> Profile:
     """The profile that the user named, else the checkpoint's own, else the one for its kind of head."""
-    by_head = next((name for head, name in PROFILE_BY_HEAD.items() if architecture.endswith(head)), None)
-    name = named or KNOWN_CHECKPOINTS.get(checkpoint.lower()) or by_head
+    name = named or KNOWN_CHECKPOINTS.get(checkpoint.lower()) or profile_for_head(architecture)
     if name is None:
         raise ModelError(
             f"its architecture, {architecture}, is neither a classifier nor a language model;"
             " choose a reranker, or name its 'profile'"
         )
     return named_profile(name, own)
+
+
+def profile_for_head(architecture: str) -> str | None:
+    return next((name for head, name in PROFILE_BY_HEAD.items() if architecture.endswith(head)), None)
 
 
 def named_profile(name: str, own: Mapping[str, Profile] | None) -> Profile:

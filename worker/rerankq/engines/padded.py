@@ -26,6 +26,8 @@ class PaddedEngine(Engine):
         self._suffix_type = spec.suffix_type
         arguments = inspect.signature(model.forward).parameters
         self._keeps_some_logits = "logits_to_keep" in arguments
+        # With no padding token, a causal classifier cannot tell where a padded prompt ends.
+        self._runs_alone = spec.kind == "classifier" and model.config.pad_token_id is None
         self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
 
     @torch.inference_mode()
@@ -36,6 +38,7 @@ class PaddedEngine(Engine):
             longest = groups[-1][0] if groups else None
             if (
                 not longest
+                or self._runs_alone
                 or longest.output != prompt.output
                 or prompt.tokens < (1 - MAX_PADDING) * longest.tokens
             ):

@@ -25,17 +25,20 @@ from transformers import (
     AutoTokenizer,
 )
 from transformers.modeling_utils import load_state_dict
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_TYPES
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED_TYPES
 from transformers.utils import logging as transformers_logging
 
 from rerankq.backends.local.diagnosis import diagnosing, explain_missing_weights
 from rerankq.backends.local.legacy_weights import is_legacy, read_legacy
 from rerankq.backends.model_files import ModelFiles, find_checkpoint, weights_file
-from rerankq.engines.architectures import first_position
+from rerankq.engines.architectures import LLAMA_FAMILY, first_position
 from rerankq.ranking.types import ModelError
 
 MODEL_FILES = {".safetensors", ".json", ".jinja", ".txt", ".model"}
 LOCAL_ONLY = {"local_files_only": True, "trust_remote_code": False}
 SEQ2SEQ_CONTEXT_TOKENS = 512
+CLASSIFIER = "ForSequenceClassification"
 LOADERS = {
     "classifier": AutoModelForSequenceClassification,
     "causal": AutoModelForCausalLM,
@@ -76,21 +79,63 @@ class Checkpoint:
         tokenizer.backend_tokenizer.no_padding()
         return cls(files, revision, config, tokenizer)
 
-    @property
-    def declared_languages(self) -> list[str]:
-        """The `language` of its model card. A model works without a card, so a broken one is passed over."""
+    def on_card(self, key: str) -> list[str]:
+        """The values of a key of its model card. A model works without one, so a broken one is skipped."""
         try:
-            declared = (metadata_load(self.files.folder / "README.md") or {}).get("language", [])
+            declared = (metadata_load(self.files.folder / "README.md") or {}).get(key, [])
         except (OSError, ValueError, yaml.YAMLError):
             return []
         # To YAML, the code of Norwegian is a boolean.
-        codes = declared if isinstance(declared, list) else [declared]
-        return ["no" if code is False else str(code) for code in codes if code is not None]
+        values = declared if isinstance(declared, list) else [declared]
+        return ["no" if value is False else str(value) for value in values if value is not None]
+
+    def read_json(self, name: str) -> Any:
+        """Empty if there is no such file."""
+        path = self.files.folder / name
+        return orjson.loads(path.read_bytes()) if path.exists() else {}
+
+    @property
+    def declared_languages(self) -> list[str]:
+        return self.on_card("language")
+
+    @functools.cached_property
+    def modules(self) -> list[dict[str, str]]:
+        """Its sentence-transformers modules."""
+        with diagnosing(self.files, "modules.json"):
+            return [{"type": each["type"], "path": each["path"]} for each in self.read_json("modules.json")]
+
+    @property
+    def has_modular_head(self) -> bool:
+        """Whether it is a plain encoder with a head of sentence-transformers modules."""
+        is_plain = "".join(self.config.architectures or ()).endswith("Model")
+        return is_plain and list(map(module_kind, self.modules[:2])) == ["Transformer", "Pooling"]
+
+    @property
+    def is_causal_classifier(self) -> bool:
+        """Whether it is a causal language model with a classifier's head."""
+        model_type = self.config.get_text_config().model_type
+        # Encoders such as BERT have a causal variant too.
+        is_causal = model_type in CAUSAL_TYPES and model_type not in MASKED_TYPES
+        return is_causal and not self.config.is_encoder_decoder and self.architecture.endswith(CLASSIFIER)
+
+    def label_ids(self, last_token: int | None) -> tuple[int, ...]:
+        """The labels of yes and no, if it can run as a causal model on prompts that end in this token.
+
+        The fast engines then serve it. A stock classifier reads the last token that is not padding.
+        """
+        config = self.config
+        is_llama = self.architecture.replace(CLASSIFIER, "ForCausalLM") in LLAMA_FAMILY
+        looks_ahead = getattr(config, "use_bidirectional_attention", False) or not getattr(
+            config, "is_causal", True
+        )
+        if not (self.is_causal_classifier and is_llama) or looks_ahead:
+            return ()
+        return () if last_token in (None, config.pad_token_id) else (1, 0)[-config.num_labels :]
 
     @property
     def architecture(self) -> str:
         architecture = str((self.config.architectures or [self.config.model_type])[0])
-        return f"{architecture}ForSequenceClassification" if self._head_modules else architecture
+        return architecture + CLASSIFIER if self.has_modular_head else architecture
 
     def context_tokens(self, wanted: int | None) -> int:
         """Never more than the model has positions for. T5's are relative, and so have no end."""
@@ -99,14 +144,18 @@ class Checkpoint:
         return int(min(positions - first_position(self.config), wanted or self.tokenizer.model_max_length))
 
     def load_model(self, kind: str, device: torch.device, dtype: torch.dtype) -> Any:
-        if not self._head_modules and kind == "classifier" and self.config.num_labels > 2:
+        runs_as_causal = kind == "causal" and self.is_causal_classifier
+        kind = "classifier" if runs_as_causal else kind
+        if not self.has_modular_head and kind == "classifier" and self.config.num_labels > 2:
             raise ModelError(
                 f"it has {self.config.num_labels} labels, and a reranker has one or two; choose another model"
             )
         with diagnosing(self.files, "weights"), _quietly():
-            model = self._load(AutoModel if self._head_modules else LOADERS[kind], dtype)
-            if self._head_modules:
-                model = ModularClassifier(model, self._head_modules, self.files.folder)
+            model = self._load(AutoModel if self.has_modular_head else LOADERS[kind], dtype)
+            if self.has_modular_head:
+                model = ModularClassifier(model, self.modules, self.files.folder)
+            elif runs_as_causal:
+                model = _as_causal(model)
         return model.to(device).eval().requires_grad_(False)
 
     def _load(self, loader: Any, dtype: torch.dtype) -> Any:
@@ -132,17 +181,13 @@ class Checkpoint:
             )
         return model
 
-    @functools.cached_property
-    def _head_modules(self) -> list[dict[str, str]]:
-        """The sentence-transformers modules of a plain encoder that has a head of them."""
-        if not "".join(self.config.architectures or ()).endswith("Model"):
-            return []
-        if not (path := self.files.folder / "modules.json").exists():
-            return []
-        with diagnosing(self.files, "modules.json"):
-            modules: list[dict[str, str]] = orjson.loads(path.read_bytes())
-            kinds = [_kind_of(module) for module in modules[:2]]
-        return modules if kinds == ["Transformer", "Pooling"] else []
+
+def _as_causal(classifier: Any) -> Any:
+    """The same weights as a language model, whose vocabulary at the output is the classifier's labels."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(classifier.config))
+    model.model, model.lm_head, model.config = classifier.model, classifier.score, classifier.config
+    return model
 
 
 def _weights_in(folder: Path) -> Path:
@@ -212,7 +257,7 @@ class ModularClassifier(nn.Module):
         return SimpleNamespace(logits=self.head(pooled))
 
 
-def _kind_of(module: dict[str, str]) -> str:
+def module_kind(module: dict[str, str]) -> str:
     return module["type"].rpartition(".")[2]
 
 
@@ -231,7 +276,7 @@ def _pooling_mode(settings: dict[str, Any]) -> str:
 
 
 def _layer(module: dict[str, str], folder: Path) -> nn.Module:
-    kind = _kind_of(module)
+    kind = module_kind(module)
     if kind not in ("Dense", "LayerNorm"):
         raise ModelError(f"its {kind} module is not supported; choose another model")
     settings = _settings(module, folder)

@@ -30,6 +30,7 @@ NEEDS_CODE = "it needs its own code, which is never run; choose another model, o
 FILES_OF = {
     "config.json": ["config.json"],
     "modules.json": ["modules.json"],
+    "declared prompt": ["config_sentence_*.json", "sentence_*.json", f"{MODULE_FOLDERS}/config.json"],
     "tokenizer": ["tokenizer*", "*tokens*.json", "vocab*", "merges.txt", "*.model"],
     "weights": ["*.index.json", "model*.safetensors", "pytorch_model*.bin", f"{MODULE_FOLDERS}/*"],
     "model": [],
@@ -82,6 +83,8 @@ def _explain_files(files: ModelFiles, part: str, error: Exception) -> str:
     cause = f"{type(error).__name__}: " + re.split(r"(?<=[a-z)`'])\. ", on_one_line(error))[0][:200]
     if part == "model":
         return f"it fails to run ({cause}); check its 'profile', or choose another model"
+    if part == "declared prompt":
+        return f"its {part} cannot be read ({cause}); {again}, or set 'profile'"
     return f"its {part} cannot be read ({cause}); {again}, or choose another model"
 
 

@@ -2,19 +2,19 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from rerankq.backends.languages import SupportedLanguages
 from rerankq.backends.local.checkpoint import Checkpoint
+from rerankq.backends.local.declared import profile_of
 from rerankq.backends.local.diagnosis import diagnosing
 from rerankq.backends.local.prompts import PromptBuilder
 from rerankq.backends.local.tokenizer import ModelTokenizer, TextTokenizer
 from rerankq.backends.local.warmup import probe_prompts, varied_probe_prompts, warm_up
 from rerankq.backends.model_files import ModelFiles, find_checkpoint
-from rerankq.backends.profiles import choose_profile
 from rerankq.concurrency import usable_cores
 from rerankq.config import LocalModelConfig, Precision
 from rerankq.engines.padded import PaddedEngine
@@ -22,7 +22,7 @@ from rerankq.engines.parity import disagreement, in_two_steps, rounding_error
 from rerankq.engines.registry import ENGINES, EngineFactory
 from rerankq.engines.spec import EngineSpec, set_torch_threads
 from rerankq.logs import log
-from rerankq.prompt_formats import Profile
+from rerankq.prompt_formats import DeclaredFormat, Profile
 from rerankq.ranking.types import ModelError
 from rerankq.scheduler.types import Engine, ScheduledModel
 from rerankq_client.errors import on_one_line
@@ -83,20 +83,18 @@ def _load(
     engines: Sequence[EngineFactory] | None,
     tune_process: bool,
 ) -> LoadedModel:
-    profile = choose_profile(config.model, checkpoint.architecture, config.profile, profiles)
-    context_tokens = checkpoint.context_tokens(config.context_tokens or profile.context_tokens)
+    profile = profile_of(checkpoint, config.model, config.profile, profiles)
     vocabulary = checkpoint.tokenizer.backend_tokenizer
     if config.scripts or config.languages:
         languages = SupportedLanguages.named(config.scripts, config.languages)
     else:
         languages = SupportedLanguages.of(vocabulary, checkpoint.declared_languages)
-    text_tokenizer = TextTokenizer(vocabulary, config.cached_words)
-    tokenizer = ModelTokenizer(checkpoint.tokenizer, text_tokenizer, profile.kind, context_tokens)
+    tokenizer = _model_tokenizer(checkpoint, config, profile)
 
     precisions = choose_precisions(config.precision, device, overflows_fp16=profile.kind == "seq2seq")
     builder = PromptBuilder(profile.formats[0], tokenizer)
     suffix_type = builder.template(1, False).suffix_type
-    specs = [EngineSpec(profile.kind, device, each, suffix_type, config.compile) for each in precisions]
+    specs = [EngineSpec(tokenizer.kind, device, each, suffix_type, config.compile) for each in precisions]
     table = ENGINES if engines is None else engines
     engine, engine_name, precision = _select_engine(
         checkpoint, table, specs, builder if config.self_check else None
@@ -127,6 +125,23 @@ def _load(
         languages=languages,
         scheduled=scheduled,
     )
+
+
+def _model_tokenizer(checkpoint: Checkpoint, config: LocalModelConfig, profile: Profile) -> ModelTokenizer:
+    form = profile.formats[0]
+    tokenizer = ModelTokenizer(
+        checkpoint.tokenizer,
+        TextTokenizer(checkpoint.tokenizer.backend_tokenizer, config.cached_words),
+        profile.kind,
+        checkpoint.context_tokens(config.context_tokens or profile.context_tokens),
+        tuple(form.answer_ids.values()) if isinstance(form, DeclaredFormat) else (),
+    )
+    if profile.kind == "classifier":
+        builder = PromptBuilder(form, tokenizer)
+        endings = {builder.template(1, each).last_token for each in (False, form.takes_instruction)}
+        if len(endings) == 1 and (label_ids := checkpoint.label_ids(*endings)):
+            return replace(tokenizer, kind="causal", answer_ids=label_ids)
+    return tokenizer
 
 
 # The device and the precision

@@ -22,7 +22,7 @@ from rerankq.backends.truncation import (
     split_into_windows,
 )
 from rerankq.backends.windows import LongDocument
-from rerankq.prompt_formats import REPLY_TOKENS_PER_LABEL, PromptFormat
+from rerankq.prompt_formats import LITERAL_BRACE, REPLY_TOKENS_PER_LABEL, DeclaredFormat, PromptFormat
 from rerankq.ranking.types import Excerpt, ModelError, Passage, Query
 from rerankq.scheduler.types import TOKEN_BYTES, OutputSpec, Prompt, as_bytes
 
@@ -40,7 +40,7 @@ class Template:
 
     pieces: tuple[TemplatePiece, ...]
     texts: tuple[str, ...] = ()
-    """The parts that the pieces were made from. A classifier has none."""
+    """The parts that the pieces were made from. A pair layout has none."""
     suffix_type: int = 0
     """The token type of the passage and what follows it."""
 
@@ -49,9 +49,11 @@ class Template:
         return [piece for piece in self.pieces if isinstance(piece, Slot)]
 
     @property
-    def ends_in_users_text(self) -> bool:
+    def last_token(self) -> int | None:
+        """None if the prompt ends in users' text."""
         last = next(piece for piece in reversed(self.pieces) if piece)
-        return isinstance(last, Slot) and not last.trail_ids
+        ids = last.trail_ids if isinstance(last, Slot) else last
+        return ids[-1] if ids else None
 
     @property
     def own_tokens(self) -> int:
@@ -102,6 +104,10 @@ class PromptBuilder:
         prefix_with_lead = prefix + lead
 
         def prompt(chunk: bytes) -> Prompt:
+            if not ending and chunk in (b"", lead):
+                # The score is read at the last token, which must not be in the shared prefix.
+                whole = prefix + chunk
+                return Prompt(whole[:-TOKEN_BYTES], whole[-TOKEN_BYTES:], output)
             # The slot's lead is shared too, unless the passage's first characters have merged with it.
             if lead and chunk.startswith(lead):
                 return Prompt(prefix_with_lead, chunk[len(lead) :] + ending, output)
@@ -145,6 +151,8 @@ class PromptBuilder:
 
     def output_spec(self, answers: Sequence[str], *, check: bool) -> OutputSpec:
         """Asks for the logit of one token for each answer."""
+        if self.tokenizer.has_own_score:
+            return OutputSpec(self.tokenizer.answer_ids)
         tokens = self.answer_tokens(answers, check=check) if answers else []
         for answer, ids in zip(answers, tokens, strict=True):
             if check and len(ids) != 1:
@@ -165,12 +173,13 @@ class PromptBuilder:
         return tokenize
 
     def _compile(self, passage_count: int, with_instruction: bool) -> Template:
-        if self.tokenizer.kind == "classifier":
-            template = _pair_template(self.tokenizer)
+        query_side = self.form.query_side(with_instruction=with_instruction)
+        if query_side and self.tokenizer.has_own_score:
+            template = _pair_template(query_side, self.tokenizer)
         else:
             parts = self.form.parts_for(passage_count, with_instruction=with_instruction)
             template = _text_template(self.form, parts, self.tokenizer)
-            if template.ends_in_users_text:
+            if template.last_token is None and not self.tokenizer.has_own_score:
                 raise ModelError("its prompt must end in words of its own, after which the answer is read")
         check_room(self._room(template, passage_count), passage_count, self.tokenizer.context_tokens)
         return template
@@ -180,13 +189,13 @@ class PromptBuilder:
         return self.tokenizer.context_tokens - template.own_tokens - reply_tokens
 
 
-def _pair_template(tokenizer: ModelTokenizer) -> Template:
+def _pair_template(query_side: str, tokenizer: ModelTokenizer) -> Template:
     """A classifier's layout of a text pair, such as [CLS] query [SEP] document [SEP]."""
     probe = tokenizer.stock.backend_tokenizer.encode("a", "b")
     query, document = ([i for i, owner in enumerate(probe.sequence_ids) if owner == side] for side in (0, 1))
     ids = tuple(probe.ids)
     before, between, after = ids[: query[0]], ids[query[-1] + 1 : document[0]], ids[document[-1] + 1 :]
-    pieces = before, Slot("query"), between, Slot("document"), after
+    pieces = before, *_split(query_side, tokenizer), between, Slot("document"), after
     return Template(pieces, suffix_type=probe.type_ids[document[0]])
 
 
@@ -197,12 +206,13 @@ def _text_template(form: PromptFormat, parts: list[str], tokenizer: ModelTokeniz
         texts = (*parts, tokenizer.stock.eos_token)
     else:
         texts = (*parts[:-1], parts[-1] + form.reply_start)
-    return Template(tuple(piece for text in texts for piece in _split(text, tokenizer)), texts)
+    trimmed = form.trimmed if isinstance(form, DeclaredFormat) else ()
+    return Template(tuple(piece for text in texts for piece in _split(text, tokenizer, trimmed)), texts)
 
 
 def _in_chat(turn: str, system: str | None, tokenizer: Any) -> str:
     if not tokenizer.chat_template:
-        raise ModelError("it has no chat template: use an instruction-tuned model, or name a profile")
+        raise ModelError("it has no chat template; use an instruction-tuned model, or set 'profile'")
     messages = [{"role": "system", "content": system}] if system else []
     text = tokenizer.apply_chat_template(
         [*messages, {"role": "user", "content": turn}],
@@ -211,13 +221,14 @@ def _in_chat(turn: str, system: str | None, tokenizer: Any) -> str:
         enable_thinking=False,
     )
     if not isinstance(text, str) or text.count(turn) != 1:
-        raise ModelError("its chat template drops or alters the user's message")
+        raise ModelError("its chat template drops or alters the user's message; set another 'profile'")
     if text.rfind("<think>") > text.rfind("</think>"):
         raise ModelError("its chat template opens a think block, so the next token is not the answer")
     return text
 
 
-def _split(text: str, tokenizer: ModelTokenizer) -> list[TemplatePiece]:
+def _split(marked: str, tokenizer: ModelTokenizer, trimmed: Sequence[str] = ()) -> list[TemplatePiece]:
+    text = marked.replace(LITERAL_BRACE, "{")
     encoding = tokenizer.stock.backend_tokenizer.encode(text, add_special_tokens=False)
     tokens = list(zip(encoding.ids, encoding.offsets, strict=True))
     boundaries = {0, len(text), *(match.start() for match in _WORD_END.finditer(text))}
@@ -229,17 +240,19 @@ def _split(text: str, tokenizer: ModelTokenizer) -> list[TemplatePiece]:
 
     pieces: list[TemplatePiece] = []
     done = 0
-    for match in PLACEHOLDER.finditer(text):
+    for match in PLACEHOLDER.finditer(marked):
         start = max(boundary for boundary in boundaries if boundary <= match.start())
         end = min(boundary for boundary in boundaries if boundary >= match.end())
-        # With no word between two placeholders, the first one's slot ends where the second begins.
-        if following := PLACEHOLDER.search(text, match.end()):
-            end = min(end, following.start())
+        # With no word between two placeholders, their slots share the characters between them.
+        if (following := PLACEHOLDER.search(marked, match.end())) and end > following.start():
+            end = match.end() + tokenizer.text.seam(text[match.end() : following.start()])
         start = max(start, done)
         lead, trail = text[start : match.start()], text[match.end() : end]
         pieces += [
             fixed(done, start),
-            tokenizer.text.slot(match[1], lead, trail, anchored=bool(start and lead)),
+            tokenizer.text.slot(
+                match[1], lead, trail, anchored=bool(start and lead), trims=match[1] in trimmed
+            ),
         ]
         done = end
     return [*pieces, fixed(done, len(text))]

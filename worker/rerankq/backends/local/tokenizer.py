@@ -40,6 +40,8 @@ class Slot:
     """Whether other text comes before `lead`."""
     lead_ids: tuple[int, ...] = ()
     trail_ids: tuple[int, ...] = ()
+    trims: bool = False
+    """Whether its text loses the blanks around it."""
 
     @property
     def own_tokens(self) -> int:
@@ -78,6 +80,13 @@ class ModelTokenizer:
     """For users' text."""
     kind: str
     context_tokens: int
+    answer_ids: tuple[int, ...] = ()
+    """The logits that make its score, if the checkpoint fixes them."""
+
+    @property
+    def has_own_score(self) -> bool:
+        """Whether the checkpoint says how its score is read, so that a profile's answers play no part."""
+        return self.kind == "classifier" or bool(self.answer_ids)
 
     def encode(self, template_text: str) -> list[int]:
         return list(self.stock.backend_tokenizer.encode(template_text, add_special_tokens=False).ids)
@@ -110,12 +119,23 @@ class TextTokenizer:
         self._encode_plain = self._cache.encode if self.has_cache else self._plain
         self._anchor_bytes = len(self._plain([ANCHOR])[0])
 
-    def slot(self, name: str, lead: str, trail: str, anchored: bool) -> Slot:
+    def slot(self, name: str, lead: str, trail: str, anchored: bool, *, trims: bool = False) -> Slot:
         # The lead's own tokens are those that do not depend on the text after it.
         one, other = map(as_ids, self._encode_in(Slot(name, lead, anchored=anchored), ["the", "of"]))
         lead_ids = tuple(a for a, _ in takewhile(lambda ids: ids[0] == ids[1], zip(one, other, strict=False)))
         trail_ids = self._encode_in(Slot(name, anchored=True), [trail])[0]
-        return Slot(name, lead, trail, anchored, lead_ids, tuple(as_ids(trail_ids)))
+        return Slot(name, lead, trail, anchored, lead_ids, tuple(as_ids(trail_ids)), trims)
+
+    def seam(self, gap: str) -> int:
+        """Where to cut the characters between two slots, so that no token crosses the cut."""
+
+        def holds(cut: int) -> bool:
+            befores = ["the", "the?"]
+            [after] = self._encode_in(Slot("", gap[cut:], anchored=cut < len(gap)), ["of"])
+            apart = [ids + after for ids in self._plain([text + gap[:cut] for text in befores])]
+            return apart == self._plain([f"{text}{gap}of" for text in befores])
+
+        return next(filter(holds, range(len(gap), -1, -1)), len(gap))
 
     def fill(self, slot: Slot, texts: Sequence[str], max_tokens: int) -> list[bytes]:
         """The ids of each text between the slot's lead and trail.
@@ -149,16 +169,19 @@ class TextTokenizer:
     def _token_ends(self, slot: Slot, text: str) -> list[int]:
         """0, and then where each token of the text ends."""
         lead = (ANCHOR if slot.anchored else "") + slot.lead
-        [encoding] = self._tokenizer.encode_batch([lead + text], add_special_tokens=False)
+        blanks = len(text) - len(text.lstrip()) if slot.trims else 0
+        [encoding] = self._tokenizer.encode_batch([lead + text[blanks:]], add_special_tokens=False)
         ends = []
         for id_, (_, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            ends += [max(end - len(lead), 0)] * (
+            ends += [max(end - len(lead), 0) + blanks] * (
                 len(self._spelled_out([id_])) if id_ in self.control_ids else 1
             )
         own_tokens = len(slot.lead_ids) + (self._anchor_bytes // TOKEN_BYTES if slot.anchored else 0)
         return [0, *ends[own_tokens:]]
 
     def _encode_in(self, slot: Slot, texts: list[str]) -> list[bytes]:
+        if slot.trims:
+            texts = [text.strip() for text in texts]
         if not (slot.anchored or slot.lead or slot.trail):
             return self._encode_plain(texts)
         anchor, skip = (ANCHOR, self._anchor_bytes) if slot.anchored else ("", 0)

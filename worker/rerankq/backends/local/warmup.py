@@ -9,6 +9,7 @@ from rerankq.backends.local.prompts import PromptBuilder
 from rerankq.backends.truncation import PLACEHOLDER
 from rerankq.config import LocalModelConfig
 from rerankq.engines.batch import batch_tokens
+from rerankq.prompt_formats import LITERAL_BRACE
 from rerankq.ranking.types import IRRELEVANT_PASSAGE, RELEVANT_PASSAGE, SELF_CHECK_QUERY, ModelError, Query
 from rerankq.scheduler.types import Engine, LatencyModel, OutputSpec, Prompt, ScheduledModel
 
@@ -77,12 +78,16 @@ def check_tokenization(builder: PromptBuilder) -> None:
     if frame.budget.query_truncated or any(truncated):
         return
     tokenizer = builder.tokenizer.stock.backend_tokenizer
+    values = {"query": SELF_CHECK_QUERY.text, "document": RELEVANT_PASSAGE, "instruction": instruction}
+
+    def fill(text: str) -> str:
+        return PLACEHOLDER.sub(lambda match: values[match[1]], text).replace(LITERAL_BRACE, "{")
+
     if texts := builder.template(count, bool(instruction)).texts:
-        values = {"query": SELF_CHECK_QUERY.text, "document": RELEVANT_PASSAGE, "instruction": instruction}
-        filled = [PLACEHOLDER.sub(lambda match: values[match[1]], text) for text in texts]
-        expected = [id_ for text in filled for id_ in tokenizer.encode(text, add_special_tokens=False).ids]
+        expected = [id_ for text in texts for id_ in builder.tokenizer.encode(fill(text))]
     else:
-        expected = tokenizer.encode(SELF_CHECK_QUERY.text, RELEVANT_PASSAGE).ids
+        query_side = builder.form.query_side(with_instruction=bool(instruction))
+        expected = tokenizer.encode(fill(str(query_side)), RELEVANT_PASSAGE).ids
     if prompt.token_ids != expected:
         raise ModelError(
             "its prompt is tokenized differently in pieces than as a whole; name another 'profile'"
