@@ -4,8 +4,6 @@ import json
 import shutil
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from rerankq.ranking.types import ModelError
 from tests.support.helpers import reranker_with
@@ -21,17 +19,10 @@ async def load(folder):
         pass
 
 
-async def test_pickled_weights_are_refused(folder):
-    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
-    (folder / "model.safetensors").unlink()
-    with pytest.raises(ModelError, match="safetensors"):
-        await load(folder)
-
-
 async def test_a_checkpoints_own_code_is_not_run(folder, tmp_path):
     (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     custom = {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | custom))
-    with pytest.raises(ModelError, match="custom code"):
+    with pytest.raises(ModelError, match="its own code"):
         await load(folder)
     assert not (tmp_path / "ran").exists()

@@ -8,8 +8,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt,
 
 # Generous: a token for each character of "[100] > ".
 REPLY_TOKENS_PER_LABEL = 8
-# Stands for a "{" that starts no placeholder. It is a noncharacter, so no prompt holds it otherwise.
-LITERAL_BRACE = "\ufdd0"
 
 Mode = Literal["pointwise", "listwise", "pairwise", "setwise"]
 Readout = Literal["logits", "text"]
@@ -97,22 +95,6 @@ class PromptFormat(BaseModel):
         if rest == ["{document}"]:
             return first
         return "{query}" if self.is_bare else None
-
-
-class DeclaredFormat(PromptFormat):
-    """A pointwise prompt that a checkpoint declares. Its `answer_ids` are read, whatever they spell."""
-
-    without_instruction: tuple[str, ...]
-    """The prompt where there is no instruction."""
-    trimmed: tuple[str, ...] = ()
-    """The placeholders whose text loses the blanks around it."""
-
-    @property
-    def is_bare(self) -> bool:
-        return False  # Even its blanks are what the model was trained on.
-
-    def parts_for(self, count: int, *, with_instruction: bool) -> list[str]:
-        return list(self.prompt if with_instruction else self.without_instruction)
 
 
 class Profile(BaseModel):

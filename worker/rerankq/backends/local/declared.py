@@ -9,10 +9,10 @@ from typing import Any
 
 from rerankq.backends.local.checkpoint import Checkpoint, module_kind
 from rerankq.backends.local.diagnosis import diagnosing
-from rerankq.backends.local.pair_template import PairTemplate, as_literal
+from rerankq.backends.local.pair_template import DeclaredFormat, PairTemplate, as_literal
 from rerankq.backends.model_files import PROVENANCE_KEY
 from rerankq.backends.profiles import KNOWN_CHECKPOINTS, choose_profile, profile_for_head
-from rerankq.prompt_formats import DeclaredFormat, Profile
+from rerankq.prompt_formats import Profile
 from rerankq.ranking.types import ModelError
 
 # On a model card, as its pipeline, its library or a tag.

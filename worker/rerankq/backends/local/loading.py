@@ -11,6 +11,7 @@ from rerankq.backends.languages import SupportedLanguages
 from rerankq.backends.local.checkpoint import Checkpoint
 from rerankq.backends.local.declared import profile_of
 from rerankq.backends.local.diagnosis import diagnosing
+from rerankq.backends.local.pair_template import DeclaredFormat
 from rerankq.backends.local.prompts import PromptBuilder
 from rerankq.backends.local.tokenizer import ModelTokenizer, TextTokenizer
 from rerankq.backends.local.warmup import probe_prompts, varied_probe_prompts, warm_up
@@ -22,7 +23,7 @@ from rerankq.engines.parity import disagreement, in_two_steps, rounding_error
 from rerankq.engines.registry import ENGINES, EngineFactory
 from rerankq.engines.spec import EngineSpec, set_torch_threads
 from rerankq.logs import log
-from rerankq.prompt_formats import DeclaredFormat, Profile
+from rerankq.prompt_formats import Profile
 from rerankq.ranking.types import ModelError
 from rerankq.scheduler.types import Engine, ScheduledModel
 from rerankq_client.errors import on_one_line

@@ -9,10 +9,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rerankq.prompt_formats import LITERAL_BRACE
+from rerankq.prompt_formats import PromptFormat
 from rerankq.ranking.types import ModelError
 from rerankq_client.errors import on_one_line
 
+# Stands for a "{" that starts no placeholder. It is a noncharacter, so no prompt holds it otherwise.
+LITERAL_BRACE = "\ufdd0"
 # Unicode's noncharacters, which no template holds.
 MARKS = {"instruction": "\ufdd1", "query": "\ufdd2", "document": "\ufdd3"}
 # Shows a template that trims, cuts, escapes or recases what it is given.
@@ -22,6 +24,22 @@ NOT_VARIABLES = {"padding", "truncation", "max_length", "return_tensors", "resto
 
 _READS_PARTS = re.compile(r"""content\[0]|\.type|["']type["']|message\.content\[""")
 _PLACEHOLDER_START = re.compile(r"\{(?=(?:query|document|instruction|passages|count)\})")
+
+
+class DeclaredFormat(PromptFormat):
+    """A pointwise prompt that a checkpoint declares. Its `answer_ids` are read, whatever they spell."""
+
+    without_instruction: tuple[str, ...]
+    """The prompt where there is no instruction."""
+    trimmed: tuple[str, ...] = ()
+    """The placeholders whose text loses the blanks around it."""
+
+    @property
+    def is_bare(self) -> bool:
+        return False  # Even its blanks are what the model was trained on.
+
+    def parts_for(self, count: int, *, with_instruction: bool) -> list[str]:
+        return list(self.prompt if with_instruction else self.without_instruction)
 
 
 def as_literal(text: str) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rerankq.backends.local.pair_template import LITERAL_BRACE, DeclaredFormat
 from rerankq.backends.local.tokenizer import FilledSlot, ModelTokenizer, Slot
 from rerankq.backends.truncation import (
     PLACEHOLDER,
@@ -22,7 +23,7 @@ from rerankq.backends.truncation import (
     split_into_windows,
 )
 from rerankq.backends.windows import LongDocument
-from rerankq.prompt_formats import LITERAL_BRACE, REPLY_TOKENS_PER_LABEL, DeclaredFormat, PromptFormat
+from rerankq.prompt_formats import REPLY_TOKENS_PER_LABEL, PromptFormat
 from rerankq.ranking.types import Excerpt, ModelError, Passage, Query
 from rerankq.scheduler.types import TOKEN_BYTES, OutputSpec, Prompt, as_bytes
 

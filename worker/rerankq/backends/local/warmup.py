@@ -5,11 +5,11 @@ import time
 
 import torch
 
+from rerankq.backends.local.pair_template import LITERAL_BRACE
 from rerankq.backends.local.prompts import PromptBuilder
 from rerankq.backends.truncation import PLACEHOLDER
 from rerankq.config import LocalModelConfig
 from rerankq.engines.batch import batch_tokens
-from rerankq.prompt_formats import LITERAL_BRACE
 from rerankq.ranking.types import IRRELEVANT_PASSAGE, RELEVANT_PASSAGE, SELF_CHECK_QUERY, ModelError, Query
 from rerankq.scheduler.types import Engine, LatencyModel, OutputSpec, Prompt, ScheduledModel
 
