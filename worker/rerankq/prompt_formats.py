@@ -63,6 +63,11 @@ class PromptFormat(BaseModel):
         return any("{instruction}" in part for part in self.prompt)
 
     @property
+    def is_bare(self) -> bool:
+        """Whether it has nothing but placeholders and blanks."""
+        return not self.chat and not re.sub(r"\{\w+\}", "", "".join(self.prompt)).strip()
+
+    @property
     def min_passages(self) -> int:
         return 2 if self.passage else 1
 
@@ -83,6 +88,13 @@ class PromptFormat(BaseModel):
         return [
             re.sub(r"\{\w+\}", lambda match: values.get(match[0], match[0]), part) for part in self.prompt
         ]
+
+    def query_side(self, *, with_instruction: bool) -> str | None:
+        """For a classifier: the first side of the tokenizer's pair layout, if the prompt is such a pair."""
+        first, *rest = self.parts_for(1, with_instruction=with_instruction)
+        if rest == ["{document}"]:
+            return first
+        return "{query}" if self.is_bare else None
 
 
 class Profile(BaseModel):
