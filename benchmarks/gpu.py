@@ -59,7 +59,7 @@ class GpuBenchmark:
         models = {name: {"model": self.checkpoints[name], "scripts": ["any"], **common} for name in depths}
         if LLM in models:
             models[LLM]["profile"] = "qwen3-reranker"
-        stages = [{"use": name, "depth": depth} for name, depth in depths.items()]
+        stages = [{"use": name, "depth": depth, "truncation": "start"} for name, depth in depths.items()]
         return Reranker(
             Config(models=models, pipelines={"default": {"stages": stages}}, cache={"enabled": False}),
             tune_process=True,

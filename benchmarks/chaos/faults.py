@@ -118,11 +118,11 @@ async def leaders_move(deployment: Deployment) -> None:
 
 
 async def coordinator_moves(deployment: Deployment) -> None:
-    """Again and again, during two rebalances."""
+    """Three times, around two rebalances. Each move restarts the session of any member that has just left."""
     restarting = asyncio.create_task(sigterm(deployment))
-    while not restarting.done():
+    for _ in range(3):
+        await asyncio.sleep(random.uniform(0.5, 1.5))
         await deployment.kafka.move_leaders([OFFSETS_TOPIC])
-        await asyncio.wait([restarting], timeout=random.uniform(0.5, 1.5))
     await restarting
 
 

@@ -12,6 +12,7 @@ import orjson
 from pydantic import BaseModel
 
 from rerankq.backends.base import naming_model
+from rerankq.backends.model_files import PROVENANCE_KEY
 from rerankq.backends.windows import text_read
 from rerankq.config import ListwiseConfig, LocalModelConfig, ModelConfig, PairwiseConfig, PointwiseConfig
 from rerankq.offline.replay import StageTrace
@@ -19,8 +20,6 @@ from rerankq.ranking.pipeline import Stage
 from rerankq.ranking.types import Passage, log_odds
 from rerankq.stored import StoredFormat
 from rerankq_client.messages import Fraction, Request
-
-PROVENANCE_KEY = "rerankq"
 
 
 class ScoredText(BaseModel):

@@ -23,7 +23,6 @@ from rerankq.backends.local.checkpoint import Checkpoint
 from rerankq.backends.local.diagnosis import diagnosing
 from rerankq.console import progress
 from rerankq.offline.labels import (
-    PROVENANCE_KEY,
     Labels,
     MarginExample,
     PointwiseExample,
@@ -123,7 +122,7 @@ class Student:
 
     def save(self, folder: Path, provenance: Provenance) -> None:
         # Not the library's own `save`, whose model card would quote the training text.
-        setattr(self._network.config, PROVENANCE_KEY, provenance.model_dump())
+        setattr(self._network.config, provenance.model_dump())
         self._network.save_pretrained(folder)
         self.model.tokenizer.save_pretrained(folder)
 
