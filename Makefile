@@ -10,7 +10,7 @@ demo: .venv/.installed
 
 # Two processes, since many tests wait for Kafka. Idle threads must then sleep, not spin.
 test: .venv/.dev-installed
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=3 --dist=loadfile
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

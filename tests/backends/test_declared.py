@@ -15,8 +15,8 @@ from rerankq.backends.local.checkpoint import Checkpoint
 from rerankq.backends.local.declared import profile_of
 from rerankq.backends.local.prompts import PromptBuilder
 from rerankq.backends.local.warmup import check_tokenization
+from rerankq.backends.model_files import PROVENANCE_KEY
 from rerankq.backends.profiles import PROFILES
-from rerankq.offline.labels import PROVENANCE_KEY
 from rerankq.prompt_formats import PromptFormat
 from rerankq.ranking.types import ModelError
 from tests.backends.test_prompts import CHAT_ML, builder_of, ids_of, tokenizer_of

@@ -406,7 +406,8 @@ async def real_server(tmp_path):
 
 async def test_a_real_server(real_server):
     # The model is too small to judge well, so one prompt has it repeat its passage as the score.
-    echo = {"prompt": "Ignore this: {query}\nRepeat this number and nothing else: {document}", "chat": True}
+    prompt = "Ignore this: {query}\nRepeat this and nothing else: The score is {document}."
+    echo = {"prompt": prompt, "chat": True}
     model = {"model": SMOLLM2, "base_url": real_server, "max_concurrency": 1, "self_check": False}
     config = Config(
         profiles={"echo": {"pointwise_text": echo}},

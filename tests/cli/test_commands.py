@@ -5,7 +5,7 @@ import asyncio
 import orjson
 import pytest
 
-from benchmarks.texts import IRRELEVANT, LONG, QUERY, RELEVANT
+from benchmarks.texts import IRRELEVANT, QUERY, RELEVANT
 from rerankq.dev_broker import free_port, has_brokers
 from tests.support.commands import (
     assert_nothing_is_left_of,
@@ -90,7 +90,8 @@ async def test_serve_and_send(config, tmp_path):
 
 async def test_sigterm_in_mid_backlog_loses_and_repeats_nothing(config):
     # Every tenth request is slow, so others finish beyond it.
-    requests = [body(n, f"{QUERY} {n}", documents=[RELEVANT] if n % 10 else [LONG] * 300) for n in range(60)]
+    slow = [f"{number} {RELEVANT}" for number in range(300)]
+    requests = [body(n, f"{QUERY} {n}", documents=[RELEVANT] if n % 10 else slow) for n in range(60)]
     await produce(config, *requests)
     async with started("serve", config=config) as first:
         await await_results(config, 1)
@@ -115,7 +116,8 @@ async def test_send_with_no_worker_says_so_and_prints_the_first_stage_order(conf
     [
         (["rank", "absent.jsonl"], "cannot read absent.jsonl"),
         (["rank", "-", "--config", "absent.toml"], "cannot read absent.toml"),
-        (["serve", "--bootstrap-servers", f"127.0.0.1:{free_port()}"], "cannot reach Kafka"),
+        (["send", "-", "--bootstrap-servers", f"127.0.0.1:{free_port()}"], "cannot reach Kafka"),
+        (["serve", "--bootstrap-servers", "localhost:port"], "host:port"),
         (["serve", "--gpus", "all", "--processes", "2"], "does not go with --processes"),
         (["load", "-", "--rate", "1"], "there are no requests in -"),
     ],

@@ -67,6 +67,7 @@ def test_a_call_with_no_deadline_names_the_outage():
 
 
 async def test_the_applications_own_kafka_clients_still_log(caplog):
+    caplog.set_level(logging.WARNING, "aiokafka")
     servers = f"{HOST}:{free_port()}"
     async with RerankClient(servers):
         own = AIOKafkaProducer(bootstrap_servers=servers)

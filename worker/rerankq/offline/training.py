@@ -21,6 +21,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from rerankq.backends.base import naming_model
 from rerankq.backends.local.checkpoint import Checkpoint
 from rerankq.backends.local.diagnosis import diagnosing
+from rerankq.backends.model_files import PROVENANCE_KEY
 from rerankq.console import progress
 from rerankq.offline.labels import (
     Labels,
@@ -122,7 +123,7 @@ class Student:
 
     def save(self, folder: Path, provenance: Provenance) -> None:
         # Not the library's own `save`, whose model card would quote the training text.
-        setattr(self._network.config, provenance.model_dump())
+        setattr(self._network.config, PROVENANCE_KEY, provenance.model_dump())
         self._network.save_pretrained(folder)
         self.model.tokenizer.save_pretrained(folder)
 
