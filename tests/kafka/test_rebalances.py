@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import signal
 
 import pytest
 
 from rerankq_client.connection import open_consumer
+from tests.support.commands import started
 from tests.support.helpers import eventually
 from tests.support.kafka import GatedRanker, await_commit, await_results, body, ids, produce, running_worker
 
@@ -108,3 +110,16 @@ async def test_a_drain_among_many_mixed_requests_repeats_nothing(config):
     async with running_worker(config, second := GatedRanker()):
         await await_commit(config, count + 1)
     assert sorted(first.seen + second.seen) == list(range(-1, count))
+
+
+async def test_a_second_interrupt_does_not_wait_for_the_drain(config, server):
+    server.script = lambda _: None
+    await produce(config, body(0))
+    settings = {"models": {"judge": server.settings()}, "worker": {"drain_ms": 600_000}}
+    async with started("serve", config=config, settings=settings) as serve:
+        await eventually(lambda: server.in_flight)
+        serve.send_signal(signal.SIGINT)
+        await asyncio.sleep(0.5)
+        assert serve.returncode is None
+        serve.send_signal(signal.SIGINT)
+        assert await asyncio.wait_for(serve.wait(), 10) == 130

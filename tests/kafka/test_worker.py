@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 
 import orjson
 import pytest
@@ -10,6 +11,7 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import CorruptRecordException, NotEnoughReplicasError
 
 from rerankq import Result
+from rerankq.codecs import decode
 from rerankq.kafka.worker import Worker
 from rerankq_client.connection import open_admin
 from rerankq_client.errors import BrokerError
@@ -286,3 +288,18 @@ async def test_a_reply_topic_that_cannot_be_used_is_refused_on_the_results_topic
     }
     assert all(list(record.headers) == [("correlation_id", b"c")] for record in records)
     assert ranker.seen == [3]
+
+
+async def test_a_small_record_is_answered_while_a_huge_one_is_being_decoded(config, ranker, monkeypatch):
+    may_finish = threading.Event()
+
+    def decode_huge_ones_slowly(raw, *arguments):
+        assert len(raw) < 2**20 or may_finish.wait(20)
+        return decode(raw, *arguments)
+
+    monkeypatch.setattr("rerankq.kafka.handler.decode", decode_huge_ones_slowly)
+    await produce(config, body("huge", documents=["x" * 2**20]), body("small"), partition=0)
+    async with running_worker(config, ranker):
+        assert ids(await await_results(config, 1)) == ["small"]
+        may_finish.set()
+        await await_results(config, 2)
