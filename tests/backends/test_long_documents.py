@@ -192,6 +192,38 @@ class TestTheDefaultModel:
         assert RELEVANT in span_text(low, PAGE)
         assert len(AutoTokenizer.from_pretrained(MINILM).tokenize(span_text(low, PAGE))) == 20
 
+    async def test_a_request_can_lower_the_number_of_chunks_but_not_raise_it(self, reranker):
+        calls = []
+        for limit in None, 2, 99:
+            # A page of its own each time, so that the cache has no score for it.
+            page = f"{limit} {PAGE}"
+            result = await reranker.rerank(QUERY, [page], pipeline="chunks", max_chunks_per_doc=limit)
+            calls.append(result.stages[0].calls)
+        assert calls == [3, 2, 3]
+
+    @pytest.mark.parametrize("start", ["", f"data:image/png;base64,{BASE64}"], ids=["blanks", "image"])
+    async def test_the_start_of_a_page_is_after_its_blanks(self, reranker, start):
+        page = start + " \n" * 25_000 + f"Dogs typically reach an age of 10 to 13 years. {TOO_LONG}"
+        result = await reranker.rerank("canine lifespan", [IRRELEVANT, page])
+        assert (order(result), span_text(result.results[0], page)[:4]) == ([1, 0], "Dogs")
+
+    @pytest.mark.parametrize(
+        "banner", ["Wir verwenden Cookies, um unsere Seite zu verbessern. ", "我们使用缓存来改善您的体验。"]
+    )
+    async def test_english_pages_with_a_foreign_banner_are_ranked(self, reranker, banner):
+        result = await reranker.rerank(QUERY, [banner * 20 + page for page in (TOO_LONG, PAGE)])
+        assert (result.status, order(result)) == ("ok", [1, 0])
+
+    @pytest.mark.parametrize(
+        "start",
+        ["Skip to the content of this page. " * 10, " " * 50_000, f"data:image/png;base64,{BASE64} "],
+        ids=["menu", "blanks", "image"],
+    )
+    async def test_foreign_pages_keep_their_order_however_they_start(self, reranker, start):
+        page = start + "Eine Kündigung ist schriftlich mit einer Frist von drei Monaten möglich. " * 40
+        result = await reranker.rerank("Vertrag kündigen", [page, page])
+        assert result.reason == "unsupported_language"
+
     async def test_the_span_is_from_the_last_stage_that_scored_it(self, reranker):
         result = await reranker.rerank(QUERY, [f"{LONG} {RELEVANT}", LONG], pipeline="cascade")
         assert [(each.truncated, bool(each.span)) for each in result.results] == [(True, False), (True, True)]

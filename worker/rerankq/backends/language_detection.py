@@ -15,6 +15,10 @@ from rerankq.ranking.types import Passage
 
 SAMPLED_PASSAGES, SAMPLED_CHARACTERS = 5, 240
 SEARCHED_PASSAGES, SEARCHED_CHARACTERS = 32, 600
+# A longer text is a page, whose start is often a banner, a menu, a script or an image.
+MAX_PASSAGE_CHARACTERS = 2000
+# Where a page is sampled, as shares of its length, in order of preference.
+PAGE_PLACES = 0.5, 0.75, 0.25, 1
 SAMPLED_VOCABULARY, MIN_VOCABULARY_LETTERS = 600, 7
 
 # Names are capitalized, and code has digits and symbols. Even in German, the rest is this much of a sentence.
@@ -55,10 +59,22 @@ def is_english_vocabulary(tokens: Sequence[str]) -> bool:
     return len(words) >= SAMPLED_VOCABULARY and foreign <= MAX_FOREIGN_WORD_SHARE * len(sample)
 
 
+def sample_of(text: str, characters: int) -> str:
+    """The part of a text that shows its language: a passage's start, or words from a page's middle."""
+    if len(text) > MAX_PASSAGE_CHARACTERS:
+        for place in PAGE_PLACES:
+            start = int(place * (len(text) - characters))
+            sample = text[start : start + characters]
+            is_payload = sample.isascii() and " " not in sample
+            if not is_payload and not sample.isspace():
+                return sample
+    return text[:characters]
+
+
 def is_in_other_language(query: str, passages: Sequence[Passage], readable: frozenset[str]) -> bool:
     """Whether most of the passages, or the query, are plainly in none of the `readable` languages."""
     sample = passages[:: len(passages) // (SAMPLED_PASSAGES + 1) + 1]
-    texts, majority = [passage.text[:SAMPLED_CHARACTERS] for passage in sample], len(sample) // 2 + 1
+    texts, majority = [sample_of(each.text, SAMPLED_CHARACTERS) for each in sample], len(sample) // 2 + 1
     query = query[:SAMPLED_CHARACTERS]
     if "en" in readable:
         # The usual request ends here, with no call to the detector.

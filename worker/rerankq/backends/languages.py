@@ -17,6 +17,7 @@ from rerankq.backends.language_detection import (
     is_english_vocabulary,
     is_in_other_language,
     load_detector,
+    sample_of,
 )
 from rerankq.ranking.types import ModelError, Passage
 
@@ -129,7 +130,7 @@ class SupportedLanguages:
 
     @staticmethod
     def _unreadable_share(text: str, scripts: frozenset[str]) -> float:
-        sample = text[:SAMPLED_CHARACTERS]
+        sample = sample_of(text, SAMPLED_CHARACTERS)
         if "LATIN" in scripts and sample.isascii():
             return 0
         letters = unreadable = 0

@@ -83,11 +83,14 @@ class WindowSelector(Generic[Piece]):
         self._text = document.body.text
         self._title = self._shortened(document.title.text)
         self._head = f"{self._title} " if self._title else ""
-        if document.has_payloads or self._title != document.title.text:
-            self._first = self._window_at(0)
+        # Blanks at the start would fill the first window, unless they are a mere indent.
+        blanks = len(self._text) - len(self._text.lstrip())
+        start = blanks if blanks > MAX_WORD_CHARACTERS else 0
+        if start or document.has_payloads or self._title != document.title.text:
+            self._first = self._window_at(start)
         else:
             self._first = self._window_of(prefix, 0)
-        self._width = max(min(self._first.end, MAX_CHARACTERS_PER_WORD_TOKEN * size), 1)
+        self._width = max(min(self._first.end - start, MAX_CHARACTERS_PER_WORD_TOKEN * size), 1)
         self._answer_width = int(ANSWER_SHARE * self._width) + 1
 
     def best(self) -> Window[Piece]:
