@@ -11,9 +11,10 @@ from benchmarks.texts import TOO_LONG
 from rerankq import Request, RerankqError
 from rerankq.config import load_config
 from rerankq.kafka.topic_sample import sample_requests
-from rerankq.offline.distill import split_by_query
+from rerankq.offline.distill import judged_by_teacher, split_by_query
 from rerankq.offline.labels import Labels, margin_examples, pointwise_examples, query_hash
-from rerankq.offline.runner import RunOptions, open_runner, open_session
+from rerankq.offline.replay import StageTrace
+from rerankq.offline.runner import Outcome, RunOptions, open_runner, open_session
 from rerankq_client.connection import open_admin
 from rerankq_client.errors import BrokerError
 from tests.support.judged import FILES, honest, worths_in, write_capitals, write_worths
@@ -119,6 +120,13 @@ def test_a_label_holds_the_window_that_was_scored(configure, server, tmp_path, s
     labels = taught(tmp_path, Request(query="zebra", documents=[page, "short"]))
     [text] = [each.text for each in labels.documents if "zebra" in each.text]
     assert text in shown
+
+
+def test_a_student_is_tested_with_the_limits_that_its_teacher_had():
+    request = Request(query="q", documents=["a"], max_tokens_per_doc=9, max_chunks_per_doc=2)
+    outcome = Outcome({0: 0.5}, [StageTrace([0], {0: 0.5})], None)
+    [asked] = judged_by_teacher([(request, outcome)])[0].requests
+    assert (asked.max_tokens_per_doc, asked.max_chunks_per_doc) == (9, 2)
 
 
 def test_a_repaired_ordering_is_no_label(configure, server, tmp_path):

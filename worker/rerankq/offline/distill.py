@@ -27,7 +27,14 @@ from rerankq_client.messages import Request, build_request
 
 FIRST_STAGE, TEACHER, UNTRAINED, STUDENT = "first stage", "teacher", "student before training", "student"
 # The fields of a request that bear on its ranking, apart from its query and documents.
-RANKING_OPTIONS = {"instruction", "max_tokens_per_doc", "min_score", "min_score_ratio", "deadline_ms"}
+RANKING_OPTIONS = {
+    "instruction",
+    "max_tokens_per_doc",
+    "max_chunks_per_doc",
+    "min_score",
+    "min_score_ratio",
+    "deadline_ms",
+}
 
 
 # The split between training and testing
