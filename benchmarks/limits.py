@@ -19,10 +19,19 @@ from rerankq_client.settings import Limits
 MIB = 2**20
 MEMORY_CAP_BYTES = 512 * MIB
 FULL = Limits().max_message_bytes - 100
+HALF_EMOJI = rb"\ud83d"
 
 
 def request_with(documents: bytes = b"", metadata: bytes = b"0") -> bytes:
     return b'{"query":"q","documents":[%s""],"metadata":%s}' % (documents, metadata)
+
+
+def with_rank_fields(paths: bytes, documents: bytes) -> bytes:
+    return b'{"query":"q","rank_fields":[%s],"documents":[%s]}' % (paths, documents)
+
+
+def million_keys() -> bytes:
+    return b",".join(b'"%d":0' % n for n in range(10**6))
 
 
 PAST_A_LIMIT: dict[str, Callable[[], bytes]] = {
@@ -38,19 +47,48 @@ PAST_A_LIMIT: dict[str, Callable[[], bytes]] = {
     "16 MiB of brackets, in strings and out": lambda: request_with(
         metadata=b"[%s0]" % (b'"[[",[],' * (FULL // 8))
     ),
-    "a million unknown fields": lambda: b"{%s}" % b",".join(b'"%d":0' % n for n in range(10**6)),
+    "a million unknown fields": lambda: b"{%s}" % million_keys(),
     "16 MiB of numbers, the last NaN": lambda: request_with(metadata=b"[%sNaN]" % (b"0," * (FULL // 2))),
+    "16 MiB of two-letter documents, and half an emoji": lambda: request_with(
+        b'"ab",' * (FULL // 5) + b'"%s",' % HALF_EMOJI
+    ),
+    "a million unknown fields, and half an emoji": lambda: b'{%s,"a":"%s"}' % (million_keys(), HALF_EMOJI),
+    "a text of 16 MiB of numbers": lambda: request_with(b'{"text":[%s0]},' % (b"0," * (FULL // 2))),
+    "a path through 16 MiB of numbers": lambda: with_rank_fields(
+        b'"a.b"', b'{"a":[%s0]}' % (b"0," * (FULL // 2))
+    ),
+    "a path among a million keys": lambda: with_rank_fields(b'"a.b"', b"{%s}" % million_keys()),
+    "16 MiB of rank_fields": lambda: with_rank_fields(b"0," * (FULL // 2) + b"0", b""),
 }
+WITHIN_THE_LIMITS: dict[str, Callable[[], bytes]] = {
+    "16 MiB of half emoji": lambda: request_with(b'"%s",' % (HALF_EMOJI * (FULL // 6))),
+    "16 MiB of half emoji among letters": lambda: request_with(
+        b'"%s",' % ((b"ab" + HALF_EMOJI) * (FULL // 8))
+    ),
+    "16 MiB of backslashes, and half an emoji": lambda: request_with(
+        b'"%s%s",' % (rb"\\" * (FULL // 2), HALF_EMOJI)
+    ),
+    "64 paths of 250 dots in 10,000 documents": lambda: with_rank_fields(
+        b",".join(b'"%d%s"' % (n, b"." * 250) for n in range(64)), b"{}," * 9999 + b'""'
+    ),
+}
+HOSTILE = PAST_A_LIMIT | WITHIN_THE_LIMITS
 
 USUAL = {"documents": 30, "document_repeats": 5, "query_repeats": 1}
 
 
-def refuse(name: str) -> tuple[str, float]:
-    raw = PAST_A_LIMIT[name]()
+def decode_capped(name: str) -> tuple[str, float]:
+    raw = HOSTILE[name]()
     cap = psutil.Process().memory_info().vms + MEMORY_CAP_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     started = time.perf_counter()
-    return decode(raw, 0, Limits()).error.code, time.perf_counter() - started
+    decoded = decode(raw, 0, Limits())
+    seconds = time.perf_counter() - started
+    assert isinstance(decoded, Request) == (name in WITHIN_THE_LIMITS), name
+    return (
+        f"accept {name}" if name in WITHIN_THE_LIMITS else f"refuse {name} as {decoded.error.code}",
+        seconds,
+    )
 
 
 async def cost(
@@ -87,10 +125,10 @@ async def scaling(targets: Targets) -> None:
 
 def main() -> None:
     targets = Targets()
-    for name in PAST_A_LIMIT:
+    for name in HOSTILE:
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as capped:
-            code, seconds = capped.submit(refuse, name).result()
-        targets.at_most(f"seconds to refuse {name} as {code}", seconds, 1)
+            outcome, seconds = capped.submit(decode_capped, name).result()
+        targets.at_most(f"seconds to {outcome}", seconds, 1)
     asyncio.run(scaling(targets))
     targets.exit()
 
