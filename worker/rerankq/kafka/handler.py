@@ -10,7 +10,7 @@ from aiokafka import ConsumerRecord
 from rerankq.codecs import decode
 from rerankq.config import Config
 from rerankq.kafka.poison import poison_failure
-from rerankq.kafka.producer import ReplyAddress, ReplyTopicError, ResultProducer, source_of
+from rerankq.kafka.producer import ReplyAddress, ReplyTopicError, ResultProducer
 from rerankq.kafka.record_batches import UnreadableValue
 from rerankq.logs import log
 from rerankq.reranker import CompletedRequest, Ranker, seconds_allowed
@@ -62,9 +62,9 @@ class RecordHandler:
         """
         address = ReplyAddress.of(record)
         if len(record.value or b"") > LARGE_RECORD_BYTES:
-            decoded = await asyncio.to_thread(self._decode, record, crash_count)
+            decoded = await asyncio.to_thread(self._decode, record, address.source, crash_count)
         else:
-            decoded = self._decode(record, crash_count)
+            decoded = self._decode(record, address.source, crash_count)
         request = decoded if isinstance(decoded, Request) else None
         if address.topic and address.topic != self._results_topic:
             try:
@@ -90,7 +90,7 @@ class RecordHandler:
             return
         if result.error:
             log.warning(
-                "unusable record", request_id=result.id, source=source_of(record), code=result.error.code
+                "unusable record", request_id=result.id, source=reply.address.source, code=result.error.code
             )
             await self._producer.send_dead_letter(record, result.error)
         self._on_completed(CompletedRequest(reply.request, result, record.headers, self.bulk, reply.sent_at))
@@ -99,12 +99,12 @@ class RecordHandler:
         allowed_s = seconds_allowed(self._config, request, sent_at, bulk=self.bulk)
         return None if allowed_s is None else sent_at + allowed_s - time.time()
 
-    def _decode(self, record: ConsumerRecord, crash_count: int) -> Request | Result:
+    def _decode(self, record: ConsumerRecord, source: str, crash_count: int) -> Request | Result:
         max_crashes = self._config.worker.max_crashes_alone
         if crash_count > max_crashes:
             # Decoding this record crashed a worker, so it is not decoded again.
-            return Result.of("error", id=source_of(record), error=poison_failure(crash_count))
-        decoded = decode(record.value or b"", source_of(record), self._config.limits)
+            return Result.of("error", id=source, error=poison_failure(crash_count))
+        decoded = decode(record.value or b"", source, self._config.limits)
         if crash_count == max_crashes:
             return _error_result(decoded, poison_failure(crash_count))
         if isinstance(record.value, UnreadableValue):

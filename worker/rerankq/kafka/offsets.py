@@ -89,10 +89,6 @@ class OffsetTracker:
         self._unfinished: set[int] = set()
         self._finished_by_others = deque(CommitMetadata.read(committed).finished())
 
-    @property
-    def first_unfinished(self) -> int:
-        return min(self._unfinished, default=self.next_offset)
-
     def start(self, offset: int) -> bool:
         """Registers a fetched record, and returns whether it needs an answer. Offsets may skip, or recur."""
         if offset < self.next_offset:
@@ -123,4 +119,4 @@ class OffsetTracker:
         unfinished = sorted(self._unfinished)
         finished = [range(after + 1, before) for after, before in pairwise([*unfinished, end])]
         finished += [range(max(run.start, end), run.stop) for run in self._finished_by_others]
-        return CommitMetadata.of(self.first_unfinished, finished)
+        return CommitMetadata.of(unfinished[0] if unfinished else end, finished)
